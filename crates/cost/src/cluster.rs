@@ -30,6 +30,11 @@ pub struct Level {
     pub efficiency: f64,
     /// Seconds that a collective takes for each doubling of its group on this level.
     pub latency: f64,
+    /// Seconds that each step takes, at least, in a ring that crosses this level.
+    #[serde(default)]
+    pub step_latency: f64,
+    /// Seconds that a collective takes to start, on this level and those outside. By default, a kernel's.
+    pub startup: Option<f64>,
     /// Without a switch each pair has its own link, and a smaller group leaves links idle.
     pub switched: bool,
     /// Where switches add up, the bytes of a tensor that they all-reduce per second.

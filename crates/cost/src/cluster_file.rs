@@ -52,6 +52,8 @@ struct LevelTable {
     bandwidth: Option<Quantity<Bandwidth>>,
     efficiency: Option<Share>,
     latency: Option<Quantity<Time>>,
+    step_latency: Option<Quantity<Time>>,
+    startup: Option<Quantity<Time>>,
     switched: Option<bool>,
     all_reduce_bandwidth: Option<Quantity<Bandwidth>>,
 }
@@ -185,6 +187,8 @@ impl LevelTable {
             bandwidth: self.bandwidth.or(base.bandwidth),
             efficiency: self.efficiency.or(base.efficiency),
             latency: self.latency.or(base.latency),
+            step_latency: self.step_latency.or(base.step_latency),
+            startup: self.startup.or(base.startup),
             switched: self.switched.or(base.switched),
             all_reduce_bandwidth: self.all_reduce_bandwidth.or(all_reduce_bandwidth),
         }
@@ -198,6 +202,8 @@ impl LevelTable {
             bandwidth: self.bandwidth.ok_or_else(|| missing("bandwidth = \"400 Gb/s\""))?.get(),
             efficiency: self.efficiency.map_or(DEFAULT_LINK_EFFICIENCY, |share| share.0),
             latency: self.latency.ok_or_else(|| missing("latency = \"20us\""))?.get(),
+            step_latency: self.step_latency.map_or(0.0, Quantity::get),
+            startup: self.startup.map(Quantity::get),
             switched: self.switched.unwrap_or(true),
             all_reduce_bandwidth: self.all_reduce_bandwidth.map(Quantity::get),
             name: self.name,

@@ -1,6 +1,7 @@
 //! Clusters, kernel and collective times, and the step simulator.
 
 mod bytes;
+pub mod calibrate;
 mod cluster;
 mod cluster_file;
 mod device;

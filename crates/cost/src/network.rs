@@ -12,6 +12,14 @@ use crate::cluster::{Cluster, Level};
 const CACHED_AXES: usize = 10;
 /// A collective copies the device's own shard with few of its cores, so at this share of the memory bandwidth.
 const COPY_SHARE: f64 = 0.25;
+/// NCCL's protocols for small messages send flags with the data, and reach this share of the rate.
+const EAGER_SHARE: f64 = 0.45;
+/// Its protocol for large messages waits on memory fences, which multiply the latency by this.
+const FENCES: f64 = 2.5;
+/// Between nodes, a message to one peer takes fewer channels than a ring does, and reaches this share of its rate.
+const SEND_SHARE: f64 = 0.8;
+/// While a ring's steps set its time, they hide all but this share of the transfer.
+const UNHIDDEN_SHARE: f64 = 0.25;
 
 #[derive(Clone, Debug)]
 pub struct Network {
@@ -23,11 +31,60 @@ pub struct Network {
     prices: Vec<OnceLock<Prices>>,
 }
 
-/// One collective on one group.
 #[derive(Clone, Copy, Debug, Default)]
-struct Price {
+struct Line {
     latency: f64,
     seconds_per_byte: f64,
+}
+
+/// One collective on one group: the ways to run it, of which the library takes the fastest.
+#[derive(Clone, Copy, Debug, Default)]
+struct Price {
+    eager: Line,
+    bulk: Line,
+    /// A ring takes at least this under either protocol, since its steps follow one another.
+    steps: Line,
+    tree: Line,
+    /// The square of the time that filling the tree's pipeline takes, per byte.
+    tree_fill: f64,
+}
+
+impl Line {
+    const NEVER: Self = Self { latency: f64::INFINITY, seconds_per_byte: 0.0 };
+
+    #[inline]
+    fn seconds(self, bytes: f64) -> f64 {
+        self.latency + bytes * self.seconds_per_byte
+    }
+}
+
+impl Price {
+    fn ring(latency: f64, steps_seconds: f64, seconds_per_byte: f64) -> Self {
+        Self {
+            eager: Line { latency, seconds_per_byte: seconds_per_byte / EAGER_SHARE },
+            bulk: Line { latency: latency * FENCES, seconds_per_byte },
+            steps: Line { latency: steps_seconds, seconds_per_byte: seconds_per_byte * UNHIDDEN_SHARE },
+            tree: Line::NEVER,
+            tree_fill: 0.0,
+        }
+    }
+
+    fn send(line: Line, depth: f64) -> Self {
+        Self { eager: Line::NEVER, bulk: Line::NEVER, ..Self::default() }.or_tree(line, depth)
+    }
+
+    /// Chunks pass `depth` links in turn. With the best chunk size, filling that pipeline costs a geometric mean of
+    /// the latency and the transfer.
+    fn or_tree(self, tree: Line, depth: f64) -> Self {
+        Self { tree, tree_fill: 2.0 * depth * tree.latency * tree.seconds_per_byte, ..self }
+    }
+
+    #[inline]
+    fn seconds(&self, bytes: f64) -> f64 {
+        let ring = self.eager.seconds(bytes).min(self.bulk.seconds(bytes)).max(self.steps.seconds(bytes));
+        let tree = self.tree.seconds(bytes);
+        if ring <= tree { ring } else { ring.min(tree + (self.tree_fill * bytes).sqrt()) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -62,16 +119,16 @@ impl Network {
     /// The time of the slowest group along `axes`, when a local tensor of `bytes` enters the collective.
     #[inline]
     pub fn seconds(&self, collective: Collective, axes: Axes, bytes: f64) -> f64 {
-        let price = self.with_prices(axes, |prices| match collective {
-            Collective::AllGather => prices.all_gather,
-            Collective::ReduceScatter => prices.reduce_scatter,
-            Collective::AllReduce => prices.all_reduce,
-            Collective::AllToAll => prices.all_to_all,
-            Collective::Permute => prices.permute,
-        });
-        let transfer = bytes * price.seconds_per_byte;
-        // Data moves in chunks. With the best chunk size, filling the pipeline costs a geometric mean of the two.
-        price.latency + transfer + (2.0 * price.latency * transfer).sqrt()
+        self.with_prices(axes, |prices| {
+            let price = match collective {
+                Collective::AllGather => &prices.all_gather,
+                Collective::ReduceScatter => &prices.reduce_scatter,
+                Collective::AllReduce => &prices.all_reduce,
+                Collective::AllToAll => &prices.all_to_all,
+                Collective::Permute => &prices.permute,
+            };
+            price.seconds(bytes)
+        })
     }
 
     /// The outermost level that any group along `axes` crosses, or 0 if it crosses none.
@@ -95,16 +152,22 @@ impl Network {
         }
         let count = size as f64;
         let others = (count - 1.0) / count;
-        let (mut outermost, mut hops, mut slowest_hop) = (0, 0.0, 0.0_f64);
-        let [mut ring, mut all_reduce, mut all_to_all, mut permute] = [0.0_f64; 4];
+        let (mut outermost, mut crossed) = (0, 0);
+        let [mut hops, mut direct_hops, mut slowest_hop, mut slowest_step, mut depth] = [0.0_f64; 5];
+        let [mut ring, mut all_reduce, mut tree, mut all_to_all, mut permute] = [0.0_f64; 5];
         let (mut unit, mut inner) = (1u64, Members { fewest: 1, most: 1 });
         for (index, level) in self.levels.iter().enumerate() {
             unit = if index + 1 < self.levels.len() { unit.saturating_mul(level.size.max(1)) } else { u64::MAX };
             let outer = members_per_unit(&self.mesh, axes, unit);
             if inner.fewest < outer.most {
-                outermost = index;
-                hops += level.latency * (outer.most.div_ceil(inner.most).max(2) as f64).log2();
+                (outermost, crossed) = (index, crossed + 1);
+                let doublings = (outer.most.div_ceil(inner.most).max(2) as f64).log2();
+                hops += level.latency * doublings;
+                // Inside a node a device writes to all its peers at once, and there are no trees.
+                direct_hops += level.latency * if index == 0 { 1.0 } else { doublings };
+                depth += if index == 0 { 0.0 } else { doublings };
                 slowest_hop = slowest_hop.max(level.latency);
+                slowest_step = slowest_step.max(level.step_latency);
 
                 let peers = (outer.fewest / inner.most).max(2) - 1;
                 let all_links = if level.switched { 1 } else { level.size.max(2) - 1 };
@@ -113,26 +176,36 @@ impl Network {
                 // Rings leave a unit through the links of all the members in it.
                 let pooled = own * inner.fewest as f64;
                 ring = ring.max(others / pooled);
-                // Between two units, a tree sends the sum once each way.
-                let passes = if size <= inner.fewest + inner.most { 1.0 } else { 2.0 * others };
                 let in_switch = level.all_reduce_bandwidth.map_or(0.0, |rate| rate * inner.fewest as f64);
-                all_reduce = all_reduce.max(1.0 / in_switch.max(pooled / passes));
+                let summed = |passes: f64| 1.0 / in_switch.max(pooled / passes);
+                all_reduce = all_reduce.max(summed(2.0 * others));
+                // Between two units, a tree sends the sum once each way.
+                tree = tree.max(summed(if size <= inner.fewest + inner.most { 1.0 } else { 2.0 * others }));
                 // What is addressed to one device cannot borrow another's link.
                 let leaving = if level.switched { size } else { outer.most } - inner.fewest;
-                all_to_all = all_to_all.max(leaving as f64 / count / own);
-                permute = permute.max(1.0 / link);
+                let share = if index == 0 { 1.0 } else { SEND_SHARE };
+                all_to_all = all_to_all.max(leaving as f64 / count / (own * share));
+                permute = permute.max(1.0 / (link * share));
             }
             inner = outer;
         }
         let copy = 1.0 / (count * self.copy_bandwidth);
-        let price = |hops: f64, seconds_per_byte| Price { latency: self.launch_seconds + hops, seconds_per_byte };
+        let startups = self.levels.iter().take(outermost + 1).filter_map(|level| level.startup);
+        let startup = startups.reduce(f64::max).unwrap_or(self.launch_seconds);
+        let steps = slowest_step * (count - 1.0);
+        let rounds = |rounds: f64, rate| Price::ring(startup + rounds * hops, startup + rounds * steps, rate);
+        let all_reduce = rounds(2.0, all_reduce + copy);
+        let tree = Line { latency: startup + 2.0 * hops, seconds_per_byte: tree + copy };
+        // What changes both its node and its place in a node is relayed by a neighbour, whose NIC is on the right rail.
+        let is_relayed = crossed > 1 && axes.iter().filter(|&axis| self.mesh.sizes()[axis] > 1).count() > 1;
+        let relays = f64::from(is_relayed);
         Prices {
             level: outermost,
-            all_gather: price(hops, (ring + copy) * count),
-            reduce_scatter: price(hops, ring + copy),
-            all_reduce: price(2.0 * hops, all_reduce),
-            all_to_all: price(hops, all_to_all + copy),
-            permute: price(slowest_hop, permute),
+            all_gather: rounds(1.0, (ring + copy) * count),
+            reduce_scatter: rounds(1.0, ring + copy),
+            all_reduce: if outermost > 0 { all_reduce.or_tree(tree, depth) } else { all_reduce },
+            all_to_all: Price::ring(startup + direct_hops, 0.0, all_to_all + copy),
+            permute: Price::send(Line { latency: startup + slowest_hop, seconds_per_byte: permute }, relays),
         }
     }
 }

@@ -35,6 +35,14 @@ fn every_preset_loads_at_any_count() {
 }
 
 #[test]
+fn a_level_in_an_older_plan_file_opens() {
+    let json =
+        r#"{"name": "node", "size": 8, "bandwidth": 3e11, "efficiency": 0.8, "latency": 4e-6, "switched": true}"#;
+    let level: shardwise_cost::Level = serde_json::from_str(json).unwrap();
+    assert_eq!((level.step_latency, level.startup), (0.0, None));
+}
+
+#[test]
 fn a_bad_spec_names_the_cure() {
     for (spec, words) in [
         ("h1000:8", "Did you mean h100?"),

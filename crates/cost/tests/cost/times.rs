@@ -40,11 +40,11 @@ fn kernels_follow_the_roofline() {
 
 #[test]
 fn a_group_uses_the_nic_of_each_of_its_members() {
-    let nic = 25e9 * 0.85;
+    let nic = 25e9 * 0.92;
     for (mesh, members, size) in [("16x8", 1.0, 16.0), ("32x4", 2.0, 32.0), ("128", 8.0, 128.0), ("20", 4.0, 20.0)] {
         assert_near(rate("a100", mesh, AllReduce), members * nic / (2.0 * (size - 1.0) / size));
-        assert_near(rate("a100", mesh, AllToAll), nic / ((size - members) / size));
-        assert_near(rate("a100", mesh, Permute), nic);
+        assert_near(rate("a100", mesh, AllToAll), 0.8 * nic / ((size - members) / size));
+        assert_near(rate("a100", mesh, Permute), 0.8 * nic);
     }
 }
 
@@ -52,6 +52,13 @@ fn a_group_uses_the_nic_of_each_of_its_members() {
 fn without_a_switch_a_pair_has_one_link_of_seven() {
     assert_near(rate("ascend-910b", "2", Permute), 28e9 * 0.65);
     assert_near(rate("ascend-910b", "8", AllReduce), 4.0 * rate("ascend-910b", "2", AllReduce));
+}
+
+#[test]
+fn a_long_ring_pays_for_every_step_and_a_tree_does_not() {
+    let seconds = |collective| network("h100", "4096").seconds(collective, Axes::of(0), 1e3);
+    assert_near(seconds(ReduceScatter), 4095.0 * 1.5e-6);
+    assert!(seconds(AllReduce) < seconds(ReduceScatter) / 10.0);
 }
 
 #[test]
