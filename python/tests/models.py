@@ -60,6 +60,12 @@ def llama(**config):
     return Case(built(transformers.LlamaForCausalLM, **config), text)
 
 
+def mixtral(**config):
+    sizes = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = sizes | {"vocab_size": VOCABULARY, "num_hidden_layers": 2, "num_local_experts": 6} | config
+    return Case(built(transformers.MixtralForCausalLM, **config, initializer_range=0.2), text)
+
+
 def gpt2(dropout=0.0):
     config = {"vocab_size": VOCABULARY, "n_embd": 24, "n_head": 6, "n_layer": 2, "n_positions": 32}
     dropouts = dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], dropout)

@@ -13,9 +13,9 @@ import onnx
 import onnxruntime
 
 HERE = Path(__file__).parent
-SIZES = {"batch": 2, "seq": 5, "past": 3}
-# onnxruntime cannot run the first, and the second has operators without a kernel.
-NOT_RUN = ("llama-opset23", "moe-grouped", "bad-", "opaque-")
+SIZES = {"batch": 2, "seq": 5, "past": 3, "s72": 2, "s43": 2, "s53": 5}
+# onnxruntime cannot run the first.
+NOT_RUN = ("llama-opset23", "bad-", "opaque-")
 
 
 def write_case(text: Path) -> None:
@@ -59,6 +59,7 @@ def run(path: Path) -> dict:
 
 for text in HERE.glob("cases/*.txt"):
     write_case(text)
-models = [path for path in sorted(HERE.glob("*/*.onnx")) if not path.name.startswith(NOT_RUN)]
+with_weights = (path for path in sorted(HERE.glob("*/*.onnx")) if path.parent.name != "full")
+models = [path for path in with_weights if not path.name.startswith(NOT_RUN)]
 lines = [f'"{path.relative_to(HERE).as_posix()}":{json.dumps(run(path), separators=(",", ":"))}' for path in models]
 (HERE / "expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

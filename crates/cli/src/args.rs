@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use shardwise::{
-    Cluster, Error, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Plan, Precision, Recipe,
+    Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Plan,
+    Precision, Recipe,
 };
 
 use crate::ModelReader;
@@ -78,6 +79,9 @@ pub struct JobArgs {
     /// Declare rules for operators that have none, one to a line, such as `MyMatMul: m k, k n -> m n`
     #[arg(long, value_name = "FILE")]
     rules: Option<PathBuf>,
+    /// With experts cut over devices, how many times its even share of the tokens the busiest is taken to get
+    #[arg(long, value_name = "FACTOR", default_value_t)]
+    imbalance: Imbalance,
     #[arg(long, default_value = "adam", ignore_case = true)]
     #[arg(value_parser = one_of(&[("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd), ("adagrad", Optimizer::Adagrad)]))]
     optimizer: Optimizer,
@@ -146,6 +150,7 @@ impl JobArgs {
             weights: false,
             inference: self.inference,
             rules: self.rules.clone(),
+            imbalance: self.imbalance,
         })
     }
 

@@ -34,6 +34,7 @@ impl Display for FactorKind {
             Self::LookedUp => "looked up",
             Self::Normalised => "normalised",
             Self::Windowed => "windowed",
+            Self::Routed => "routed",
             Self::Whole => "whole",
         })
     }

@@ -8,11 +8,13 @@ mod display;
 mod dtype_names;
 mod graph;
 pub mod ops;
+mod routing;
 mod rule;
 mod tensor;
 
 pub use graph::{Graph, Operator, OperatorId};
 pub use ops::{Op, ShapeError};
+pub use routing::{Imbalance, Leg, Routing};
 pub use rule::{
     Combine, Dimension, Factor, FactorId, FactorKind, Keep, Kept, Operand, Product, Reach, Rule, Statistics, Traffic,
 };

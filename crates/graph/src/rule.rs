@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::DType;
+use crate::{DType, Leg, Routing};
 
 /// An index into [`Rule::factors`].
 pub type FactorId = usize;
@@ -29,6 +29,9 @@ pub enum FactorKind {
     /// The places of a sliding window. Every output has the factor. When it is cut, so is the first input's dimension
     /// under the window, and shards exchange the borders that [`Rule::reaches`] says they need.
     Windowed,
+    /// It cuts the tokens of operands that have them and the experts of the others, as [`Rule::routing`] says. Shards
+    /// send each row to its expert and get the result back, in the rounds of [`Rule::statistics`].
+    Routed,
     /// Never cut.
     Whole,
 }
@@ -96,6 +99,8 @@ pub enum Combine {
     Product,
     /// An all-gather: each shard gives a list of records, and gets them all.
     Join,
+    /// An all-to-all.
+    Route(Leg),
 }
 
 /// What the shards of a normalised factor combine, one round after another. Softmax has a maximum and a sum forward,
@@ -177,6 +182,7 @@ pub struct Rule {
     pub statistics: Statistics,
     /// One for each windowed factor.
     pub reaches: Vec<Reach>,
+    pub routing: Option<Routing>,
     /// Factors of which a shard must be one stretch, so that only their outermost parts are cut.
     pub unbroken: Vec<FactorId>,
     /// Factors of the outputs whose sizes are only bounds on lengths that are known at run time.

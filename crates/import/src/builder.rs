@@ -5,7 +5,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use ndarray::{ArrayD, arr0, arr1};
 use shardwise_graph::{
-    DType, Graph, Op, Operator, OperatorId, Source, TensorId, TensorType, Values,
+    DType, Graph, Imbalance, Op, Operator, OperatorId, Source, TensorId, TensorType, Values,
     ops::{Cast, Expand, Range, Reduce, Reduction, Reshape, Slice, SliceRange, Transpose, Unary},
 };
 
@@ -45,6 +45,8 @@ pub(crate) struct Builder {
     pub clamped: Vec<Clamp>,
     /// The graph will be trained in the model's place, so it must round and mask just as the model does.
     pub is_exact: bool,
+    /// What routed experts are given.
+    pub imbalance: Imbalance,
     producers: Vec<Option<OperatorId>>,
     name: String,
     scope: String,

@@ -1,7 +1,7 @@
 //! Model files into graphs.
 //!
 //! [`load`] reads an ONNX file, a `.pt2` file or a decoder description, binds its symbolic sizes, and recognises
-//! attention, norms and activations from their decomposed forms. It needs no weights.
+//! attention, norms, activations and routed experts from their decomposed forms. It needs no weights.
 
 mod aten;
 mod bounds;
@@ -30,7 +30,7 @@ pub use error::{ImportError, nearest};
 use error::{ensure, error};
 pub use onnx::single::{Attributes, single};
 use rules::Rules;
-use shardwise_graph::Graph;
+use shardwise_graph::{Graph, Imbalance};
 pub use sizes::{DeclaredInput, bind_numbered};
 
 /// How to read a model.
@@ -50,6 +50,8 @@ pub struct Options {
     pub inference: bool,
     /// A file of rules that the user declares, one to a line.
     pub rules: Option<PathBuf>,
+    /// How unevenly tokens are taken to fall on experts.
+    pub imbalance: Imbalance,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +112,7 @@ fn append_loss(builder: &mut Builder, loss: Option<Loss>) -> error::Result<()> {
 /// What every format's graph goes through.
 fn finish(mut builder: Builder, options: &Options, rules: &Rules) -> error::Result<Graph> {
     let aliases = std::mem::take(&mut builder.aliases);
+    builder.imbalance = options.imbalance;
     let mut graph = passes::clean_up(builder)?;
     rules.finish(&mut graph)?;
     freeze::apply(&mut graph, &aliases, &options.freeze, &options.trainable)?;

@@ -52,6 +52,7 @@ pub(crate) fn kernel(op: &Op) -> Result<&dyn Kernel, KernelError> {
         Softmax LayerNorm RmsNorm GroupNorm BatchNorm LpNorm CrossEntropy Nll Reshape Transpose Expand Tile Concat
         Split Slice Pad Roll Range Fill Gather GatherElements GatherNd OneHot EmbeddingBag ScatterElements ScatterNd
         Segment Unique NonZero RangeBetween Resize RoiAlign CropAndResize GridSample Dropout Random FieldLookup Declared
+        GroupedMatMul Experts
     }
 }
 
@@ -143,7 +144,9 @@ fn next_round<T: Number>(
     match combined.map(|combined| combined.get(next.replace(next.get() + 1))) {
         None => Ok(share),
         Some(None) => Err(Stop::Combine(how, Box::new(share.mapv(T::to_f64)))),
-        Some(Some(all)) if how == Combine::Join || all.shape() == share.shape() => Ok(all.mapv(T::from_f64)),
+        Some(Some(all)) if matches!(how, Combine::Join | Combine::Route(_)) || all.shape() == share.shape() => {
+            Ok(all.mapv(T::from_f64))
+        }
         Some(Some(_)) => Err(Stop::error("a round of statistics does not have the shape of the shard's share")),
     }
 }

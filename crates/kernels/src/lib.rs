@@ -12,6 +12,7 @@ mod contraction;
 mod convolution;
 mod declared;
 mod elementwise;
+mod experts;
 mod lookup;
 mod loss;
 mod normalisation;

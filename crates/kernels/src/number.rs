@@ -43,7 +43,7 @@ pub(crate) trait Number: Copy + Default + PartialOrd + 'static {
             Combine::Product => 1.0,
             Combine::Max => lowest,
             Combine::Min => highest,
-            Combine::Join => unreachable!("records are joined, not folded"),
+            Combine::Join | Combine::Route(_) => unreachable!("records are sent, not folded"),
         })
     }
 }

@@ -80,6 +80,7 @@ fn needs(graph: &Graph, operator: &Operator, at: usize, results: &[Domain]) -> D
         (Op::EmbeddingBag(op), 2) if op.bags != Bags::Fixed => {
             Domain { ascending: true, ..Domain::below(types[1].elements() + 1) }
         }
+        (Op::GroupedMatMul(_) | Op::Experts(_), 1) => Domain::below(types[types.len() - 1].shape[0]),
         (Op::Segment(op), 1) => Domain::below(op.segments),
         (Op::OneHot(op), 0) => Domain::below(op.depth),
         (&Op::CrossEntropy(CrossEntropy { class_dimension, ignore_index }), 1)

@@ -15,7 +15,11 @@ pub enum Collective {
 impl Collective {
     /// The one that makes a round of statistics.
     pub fn combining(how: Combine) -> Self {
-        if how == Combine::Join { Self::AllGather } else { Self::AllReduce }
+        match how {
+            Combine::Join => Self::AllGather,
+            Combine::Route(_) => Self::AllToAll,
+            _ => Self::AllReduce,
+        }
     }
 
     /// The name in plan files.

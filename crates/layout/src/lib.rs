@@ -13,6 +13,7 @@ mod pieces;
 mod refine;
 mod route;
 mod router;
+mod routing;
 mod shape;
 mod strategy;
 mod varying;

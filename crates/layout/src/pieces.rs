@@ -3,6 +3,7 @@
 use std::fmt;
 
 use itertools::{Itertools, izip};
+use num_integer::gcd;
 use shardwise_graph::{FactorId, FactorKind, Operand};
 
 use crate::RefinedRule;
@@ -96,7 +97,15 @@ impl RefinedRule {
         }
         // Dimensions of one factor leave no choice, so they go first.
         wishes.sort_by_key(|wish| wish.factors.len());
-        let pieces = self.grant(&wishes, 0, vec![None; self.rule.factors.len()])?;
+        let mut pieces = self.grant(&wishes, 0, vec![None; self.rule.factors.len()])?;
+        // Where there are too few devices to cut tokens and experts apart, the same devices cut both.
+        for (routing, &[routed, tokens]) in
+            self.rule.routing.iter().flat_map(|own| own.pairs.iter().map(move |pair| (own, pair)))
+        {
+            let all = pieces.iter().copied().fold(1, u64::saturating_mul);
+            pieces[routed] = gcd(all / gcd(all, devices), gcd(pieces[tokens], pieces[routing.experts]));
+            [tokens, routing.experts].into_iter().for_each(|factor| pieces[factor] /= pieces[routed]);
+        }
         let cut = wishes.iter().filter(|wish| wish.count > 1).unique_by(|wish| &wish.factors);
         fits(format_args!("{}: together that makes", cut.format(" and ")), &pieces, devices)?;
         Ok(pieces)
@@ -112,7 +121,9 @@ impl RefinedRule {
     ) -> Result<(), StrategyError> {
         let pieces = self.factor_pieces(input_counts, devices)?;
         for wish in wishes("output", &self.rule.outputs, output_counts, devices)? {
-            let given: u64 = wish.factors.iter().map(|&factor| pieces[factor]).product();
+            let pairs = self.rule.routing.iter().flat_map(|routing| &routing.pairs);
+            let routed = pairs.filter(|[_, tokens]| wish.factors.contains(tokens)).map(|[routed, _]| routed);
+            let given: u64 = wish.factors.iter().chain(routed).map(|&factor| pieces[factor]).product();
             if !wish.count.is_multiple_of(given) {
                 return Err(StrategyError(format!(
                     "{wish}, but the inputs' strategy cuts it {given} ways, so its count must be a multiple of {given}"

@@ -230,6 +230,12 @@ fn substitute(rule: &Rule, factors: Vec<Factor>, pieces: &[Range<FactorId>]) -> 
     for reach in &mut rule.reaches {
         (reach.input, reach.output) = (pieces[reach.input].start, pieces[reach.output].start);
     }
+    if let Some(routing) = &mut rule.routing {
+        (routing.experts, routing.load) = (pieces[routing.experts].start, pieces[routing.load].start);
+        for factors in routing.messages.iter_mut().chain([&mut routing.tokens, &mut routing.workspace.0]) {
+            *factors = split(factors, pieces);
+        }
+    }
     for factors in [&mut rule.statistics.factors, &mut rule.unbroken, &mut rule.varying] {
         *factors = split(factors, pieces);
     }

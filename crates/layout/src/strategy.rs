@@ -85,6 +85,7 @@ impl RefinedRule {
         strategy: &Strategy,
         lacking: impl Fn(FactorKind) -> (Placement, Placement),
     ) -> Layouts {
+        let strategy = self.as_seen_from(|factor| port.parts[factor].is_some(), strategy);
         let pair = |placement| match placement {
             Placement::Repeated => BOTH_REPEATED,
             Placement::Partial => PARTIAL_VALUE,
@@ -119,7 +120,8 @@ impl RefinedRule {
 
     /// The axes over which shards must combine the rule's statistics.
     pub fn statistics_axes(&self, strategy: &Strategy) -> Axes {
-        self.axes_cutting(FactorKind::Normalised, strategy)
+        let kind = if self.rule.routing.is_some() { FactorKind::Routed } else { FactorKind::Normalised };
+        self.axes_cutting(kind, strategy)
     }
 
     /// The axes along which shards must exchange the borders of the first input.
@@ -139,9 +141,15 @@ impl RefinedRule {
 
     /// The points of `factors` that the busiest device has.
     pub fn local_points(&self, factors: &[FactorId], strategy: &Strategy, mesh: &Mesh) -> u128 {
-        let local =
-            |&factor: &FactorId| self.rule.factors[factor].size.div_ceil(strategy.pieces(self.cut_by(factor), mesh));
-        factors.iter().map(local).map(u128::from).product()
+        let own = self.as_seen_from(|factor| factors.contains(&factor), strategy);
+        let local = |&factor: &FactorId| self.rule.factors[factor].size.div_ceil(own.pieces(self.cut_by(factor), mesh));
+        let points = factors.iter().map(local).map(u128::from).product();
+        match &self.rule.routing {
+            Some(routing) if factors.contains(&routing.load) => {
+                (points as f64 * self.load(routing, strategy, mesh)).ceil() as u128
+            }
+            _ => points,
+        }
     }
 
     /// For each input, into how many pieces each dimension is cut.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use pyo3::prelude::*;
 use pythonize::{depythonize, pythonize};
 use serde::{Deserialize, Serialize};
-use shardwise::{Error, Loss, Model, ModelOptions};
+use shardwise::{Error, Imbalance, Loss, Model, ModelOptions};
 use shardwise_import::{Exported, ImportError, Outputs, Shapes, is_hugging_face};
 
 use crate::error::{BadInputError, CaptureError, exception};
@@ -33,6 +33,8 @@ struct Options {
     trainable: Vec<String>,
     /// The name of the file and its text, since a plan must not need the file.
     rules: Option<(PathBuf, String)>,
+    #[serde(default)]
+    imbalance: Imbalance,
 }
 
 #[pyclass(frozen, module = "shardwise._native")]
@@ -61,10 +63,10 @@ impl Program {
         outputs: Bound<PyAny>,
         options: Bound<PyAny>,
     ) -> PyResult<Graph> {
-        let Options { appends_loss, freeze, trainable, rules, .. } = depythonize(&options)?;
+        let Options { appends_loss, freeze, trainable, rules, imbalance, .. } = depythonize(&options)?;
         let (py, outputs, (rules, text)): (_, Outputs, _) = (options.py(), depythonize(&outputs)?, rules.unzip());
         let loss = appends_loss.then_some(Loss::CrossEntropy);
-        let options = ModelOptions { loss, freeze, trainable, rules, ..Default::default() };
+        let options = ModelOptions { loss, freeze, trainable, rules, imbalance, ..Default::default() };
         let imported =
             py.detach(|| self.0.import(&shapes, &options, &text.unwrap_or_default(), outputs)).map_err(refusal)?;
         let model = Model { name, graph: imported.graph, capture: serde_json::from_str(record).ok() };
@@ -81,9 +83,9 @@ pub fn read(reader: &Py<PyAny>, is_module: bool, path: &Path, options: &ModelOpt
         Ok(text) => Ok((path.file_name().unwrap_or_default().into(), text)),
         Err(cause) => Err(BadInputError::new_err(format!("cannot read the rules in {}: {cause}", path.display()))),
     };
-    let ModelOptions { dims, loss, freeze, trainable, inference, rules, .. } = options.clone();
+    let ModelOptions { dims, loss, freeze, trainable, inference, rules, imbalance, .. } = options.clone();
     let rules = rules.map(with_text).transpose()?;
-    let options = Options { dims, inference, appends_loss: loss.is_some(), freeze, trainable, rules };
+    let options = Options { dims, inference, appends_loss: loss.is_some(), freeze, trainable, rules, imbalance };
     Python::attach(|py| {
         let graph = reader.bind(py).call1((path.to_string_lossy(), pythonize(py, &options)?))?;
         Ok(graph.cast::<Graph>()?.get().model.clone())

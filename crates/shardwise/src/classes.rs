@@ -54,7 +54,8 @@ impl Classes {
         }
         let mut same = UnionFind::<usize>::new(slots);
         for operator in flow.graph.operators.indices() {
-            for factor in flow.node(operator).refined.cuttable() {
+            let refined = &flow.node(operator).refined;
+            for factor in refined.cuttable().filter(|&factor| refined.rule.factors[factor].kind != FactorKind::Routed) {
                 for (a, b) in parts(flow, operator, factor)
                     .map(|(tensor, part)| first_slot[tensor] + usize::from(part))
                     .tuple_windows()
@@ -79,7 +80,7 @@ impl Classes {
         self.of_slot[self.first_slot[tensor] + usize::from(part)]
     }
 
-    /// The class of a factor that can be cut.
+    /// The class of a factor that can be cut. That of a routed one is its tokens'.
     pub fn of_factor(&self, flow: &Flow, operator: OperatorId, factor: FactorId) -> ClassId {
         let (tensor, part) = parts(flow, operator, factor).next().expect("a factor that can be cut is in some operand");
         self.of_part(tensor, part)
@@ -87,6 +88,10 @@ impl Classes {
 
     /// What a summary calls a factor.
     pub fn label(&self, flow: &Flow, operator: OperatorId, factor: FactorId) -> String {
+        let mut pairs = flow.node(operator).refined.rule.routing.iter().flat_map(|routing| &routing.pairs);
+        if let Some(&[_, tokens]) = pairs.find(|[routed, _]| *routed == factor) {
+            return format!("{} to experts", self.label(flow, operator, tokens));
+        }
         let class = &self.classes[self.of_factor(flow, operator, factor)];
         match (&class.size_name, class.meaning, flow.node(operator).refined.rule.factors[factor].name, class.name) {
             (_, Meaning::Batch, ..) => "batch".into(),

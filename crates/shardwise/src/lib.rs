@@ -30,7 +30,7 @@ mod verify;
 use std::time::Instant;
 
 pub use shardwise_cost::{Cluster, Memory, Timing, parse_bytes};
-pub use shardwise_graph::{DType, Values};
+pub use shardwise_graph::{DType, Imbalance, Values};
 pub use shardwise_import::{Loss, Options as ModelOptions};
 pub use shardwise_layout::{Cuts, Mesh};
 use shardwise_spmd::Flow;

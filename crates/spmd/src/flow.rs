@@ -110,7 +110,8 @@ impl<'a> Flow<'a> {
             };
             let inputs: Vec<_> = operator.inputs.iter().zip(&refined.rule.inputs).map(input).collect();
             let id = known.entry((Arc::as_ptr(refined), inputs, outputs)).or_insert_with_key(|(_, inputs, outputs)| {
-                self.nodes.push(Node { refined: Arc::clone(refined), inputs: inputs.clone(), outputs: outputs.clone() })
+                let refined = refined.keeping_rows_in(inputs.first().map_or(DType::F32, |first| first.dtype));
+                self.nodes.push(Node { refined, inputs: inputs.clone(), outputs: outputs.clone() })
             });
             self.node_ids.push(*id);
         }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_graph::{Combine, DType, Kept};
-use shardwise_layout::RefinedRule;
+use shardwise_graph::{Combine, DType, Kept, Leg};
+use shardwise_layout::{Mesh, RefinedRule, Strategy};
 
 use crate::Pass;
 
@@ -45,14 +45,36 @@ impl Node {
         inputs.iter().any(|&input| self.inputs[input].gradient)
     }
 
-    /// The rounds of statistics that a pass takes when a normalised factor is cut.
+    /// The rounds of statistics that a pass takes when a normalised or routed factor is cut.
     pub fn rounds(&self, pass: Pass) -> &[Combine] {
         let statistics = &self.refined.rule.statistics;
         let is_needed = || statistics.backward_for.map_or(self.has_backward(), |input| self.wants(&[input]));
-        match pass {
-            Pass::Forward => &statistics.forward,
-            Pass::Backward if is_needed() => &statistics.backward,
-            Pass::Backward => &[],
+        match (pass, &self.refined.rule.routing) {
+            (Pass::Forward, _) => &statistics.forward,
+            // Gradients go to the experts for their weights' sake or the tokens', and return only for the tokens'.
+            (_, Some(routing)) if !self.wants(&[0]) => {
+                let weights = self.refined.rule.inputs.iter().positions(|own| own.factors().contains(&routing.experts));
+                &statistics.backward[..usize::from(self.wants(&weights.collect_vec()))]
+            }
+            _ if is_needed() => &statistics.backward,
+            _ => &[],
+        }
+    }
+
+    /// The type and the number of the elements that the busiest device has of one of those rounds.
+    pub fn share(&self, pass: Pass, round: Combine, strategy: &Strategy, mesh: &Mesh) -> (DType, u64) {
+        let (refined, statistics) = (&self.refined, &self.refined.rule.statistics);
+        let points = |factors| u64::try_from(refined.local_points(factors, strategy, mesh)).unwrap_or(u64::MAX);
+        match (round, &refined.rule.routing) {
+            (Combine::Route(Leg::Counts), Some(routing)) => {
+                let senders = mesh.group_size(refined.statistics_axes(strategy));
+                (DType::I64, senders * refined.local_experts(routing, strategy, mesh))
+            }
+            (Combine::Route(leg), Some(routing)) => {
+                let is_like_the_result = (leg == Leg::Return) == (pass == Pass::Forward);
+                (self.outputs[0].dtype, points(&routing.messages[usize::from(is_like_the_result)]))
+            }
+            _ => (DType::F32, points(&statistics.factors).saturating_mul(statistics.words)),
         }
     }
 

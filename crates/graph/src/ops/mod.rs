@@ -9,6 +9,7 @@ mod contraction;
 mod convolution;
 mod declared;
 mod elementwise;
+mod experts;
 mod field_lookup;
 mod lengths;
 mod lookup;
@@ -31,6 +32,7 @@ pub use contraction::{Einsum, Gemm, MatMul, Subscripts};
 pub use convolution::{Conv, ConvTranspose, Pool, Pooling, Window};
 pub use declared::{Declared, Notation};
 pub use elementwise::{Binary, Cast, Trilu, Unary, Where};
+pub use experts::{Experts, GroupedMatMul};
 pub use field_lookup::{Field, FieldLookup};
 pub use lookup::{BagPooling, Bags, EmbeddingBag, Gather, GatherElements, GatherNd, OneHot};
 pub use loss::{CrossEntropy, Nll};
@@ -110,7 +112,7 @@ macro_rules! operators {
 
 operators! {
     Unary, Binary, Cast, Where, Trilu,
-    MatMul, Gemm, Einsum,
+    MatMul, Gemm, Einsum, GroupedMatMul, Experts,
     Attention, Rotary,
     Conv, ConvTranspose, Pool,
     Reduce, TopK, CumSum,

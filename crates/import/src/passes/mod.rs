@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod causal;
+mod experts;
 mod merge;
 mod naming;
 mod norm;
@@ -11,6 +12,7 @@ mod prune;
 mod rewrite;
 mod rotary;
 pub(crate) mod simplify;
+mod unsort;
 
 use shardwise_graph::Graph;
 
@@ -30,6 +32,9 @@ pub(crate) fn clean_up(mut builder: Builder) -> Result<Graph> {
         norm::fuse_groups,
         activation::fuse_gelu,
         activation::fuse_gated,
+        experts::fuse_gathered,
+        unsort::fuse,
+        experts::fuse,
     ];
     rewrite::sweep(&mut builder, &rules);
     causal::mark(&mut builder);

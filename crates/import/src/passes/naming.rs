@@ -46,7 +46,7 @@ fn claim(op: &Op) -> u8 {
     match op {
         Op::Reshape(_) | Op::Transpose(_) | Op::Expand(_) | Op::Cast(_) => 0,
         Op::MatMul(_) | Op::Gemm(_) | Op::Conv(_) | Op::LayerNorm(_) | Op::RmsNorm(_) | Op::CrossEntropy(_) => 2,
-        Op::Attention(_) => 3,
+        Op::Attention(_) | Op::GroupedMatMul(_) | Op::Experts(_) => 3,
         _ => 1,
     }
 }

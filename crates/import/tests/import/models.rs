@@ -19,7 +19,7 @@ fn attentions(graph: &Graph) -> Vec<Attention> {
 
 #[test]
 fn counts_equal_pytorchs() {
-    for (name, entry) in json("manifest.json").into_iter().filter(|(name, _)| !name.contains("moe-grouped")) {
+    for (name, entry) in json("manifest.json") {
         let graph = load(&path(&name), &sized_by(&entry["flops_at"])).unwrap();
         // These two files lack some of the module: its batch norms are folded, and its pooler is left out.
         let (parameters, flops) = match name.as_str() {
@@ -27,6 +27,8 @@ fn counts_equal_pytorchs() {
             "variants/bert-legacy.onnx" => (64 * 64 + 64, 2 * 2 * 64 * 64),
             _ => (0, 0),
         };
+        // PyTorch's counter has no formula for the grouped product, so that model is counted in its other form.
+        let entry = if name.contains("moe-grouped") { json("manifest.json")["tiny/moe.onnx"].clone() } else { entry };
         assert_eq!(entry["parameters"], graph.parameters() + parameters, "{name}");
         assert_eq!(entry["forward_flops"], graph.forward_flops() as u64 + flops, "{name}");
         assert!(graph.operators.iter().all(|operator| operator.op.has_rule()), "{name}");
@@ -38,7 +40,11 @@ fn counts_equal_pytorchs() {
 fn decomposed_operators_are_recognised() {
     let llama = [("Attention", 2), ("RotaryEmbedding", 4), ("RMSNormalization", 5), ("Silu", 2), ("Softmax", 0)];
     let gpt2 = [("Attention", 2), ("GeluTanh", 2), ("Where", 1)];
-    let cases: [(&str, &[(&str, usize)]); 11] = [
+    let cases: [(&str, &[(&str, usize)]); 15] = [
+        ("tiny/moe", &[("Experts", 2), ("GroupedMatMul", 0)]),
+        ("variants/moe-grouped", &[("Experts", 2), ("TopK", 2), ("Range", 0), ("CumSum", 0)]),
+        ("cases/experts-forms", &[("Experts", 3), ("GroupedMatMul", 1), ("TopK", 1), ("Gather", 1)]),
+        ("cases/experts-near-misses", &[("Experts", 0), ("GroupedMatMul", 4), ("TopK", 2)]),
         ("tiny/llama", &llama),
         ("variants/llama-opset23", &llama),
         ("variants/llama-unoptimised", &llama),

@@ -25,6 +25,7 @@ your own shapes and attributes, and [rules.md](rules.md) says how to declare one
 | looked up | a shard gives zeros for indices that lie in another, so the outputs are partial sums |
 | normalised | shards combine statistics in the rounds that the row lists: a join is an all-gather, and the others are all-reduces |
 | windowed | the first input's dimension under the window is cut too, and neighbours exchange halos |
+| routed | one axis cuts both the tokens and the [experts](experts.md), and each round that the row lists is an all-to-all |
 
 Factors that a row does not list are never cut. `linear` means that partial sums may pass through the operator. Something
 is kept only when one of the inputs in brackets after it needs a gradient; inputs and outputs are counted from 0.
@@ -50,7 +51,9 @@ fn cuts(rule: &Rule, letters: &[String]) -> String {
     let rounds = [("forward", &rule.statistics.forward), ("backward", &rule.statistics.backward)];
     let rounds =
         rounds.into_iter().filter(|(_, rounds)| !rounds.is_empty()).map(|(pass, rounds): (_, &Vec<Combine>)| {
-            format!("{pass} rounds: {:?}", rounds.iter().format(", ")).to_lowercase()
+            let name =
+                |how: &Combine| if let Combine::Route(leg) = how { format!("{leg:?}") } else { format!("{how:?}") };
+            format!("{pass} rounds: {}", rounds.iter().map(name).format(", ")).to_lowercase()
         });
     let factors = if alike.is_empty() { "nothing".to_owned() } else { factors.format(", ").to_string() };
     [factors].into_iter().chain(rounds).chain(rule.linear.then(|| "linear".to_owned())).join("; ")

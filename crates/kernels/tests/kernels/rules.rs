@@ -26,10 +26,13 @@ fn factors_describe_the_operands() {
                     [Combine::Join] => true,
                     _ => !rule.statistics.factors.contains(&id),
                 },
+                FactorKind::Routed => false,
                 FactorKind::Whole => true,
             };
             let uses = operands.iter().filter(|operand| operand.factors().contains(&id)).count();
-            assert!(is_sound && uses >= if rule.traffic == Traffic::View { 2 } else { 1 }, "{op:?}: {rule}");
+            let is_used = uses >= if rule.traffic == Traffic::View { 2 } else { 1 };
+            let only_counts_work = factor.kind == FactorKind::Whole && rule.routing.is_some();
+            assert!(is_sound && (is_used || only_counts_work), "{op:?}: {rule}");
         }
     }
 }

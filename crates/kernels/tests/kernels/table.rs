@@ -6,10 +6,11 @@ use shardwise_graph::{DType, TensorType};
 use crate::example::{Example, between, given, ints, mask, x};
 
 /// Under their headings in `docs/operators.md`.
-pub fn families() -> [(&'static str, Vec<Example>); 9] {
+pub fn families() -> [(&'static str, Vec<Example>); 10] {
     [
         ("Element-wise, sources and random", elementwise()),
         ("Contraction", contraction()),
+        ("Experts", experts()),
         ("Attention", attention()),
         ("Convolution and pooling", convolution()),
         ("Reduction", reduction()),
@@ -106,6 +107,22 @@ fn contraction() -> Vec<Example> {
         einsum("ij,jk->k"), [x(&[2, 3]), x(&[1, 4])];
         einsum("bii,i->bi"), [x(&[2, 3, 3]), x(&[3])];
         einsum("ijk->ki"), [x(&[2, 3, 4])];
+    }
+    all
+}
+
+fn experts() -> Vec<Example> {
+    let (mut all, imbalance) = (Vec::new(), Default::default());
+    let experts = |activation, gate, transposed| Experts { activation, gate, transposed, imbalance };
+    add! { all;
+        GroupedMatMul::default(), [x(&[5, 2]), ints(-3, 3, &[5]), x(&[3, 2, 3])];
+        GroupedMatMul { transposed: true, imbalance }, [x(&[3, 1]), ints(1, 2, &[3]), x(&[2, 2, 1])];
+        experts(Unary::Silu, Some(0), [true, true]),
+            [x(&[5, 2]), ints(0, 4, &[5, 2]), x(&[5, 2]), x(&[4, 2, 3]), x(&[4, 6, 2])];
+        experts(Unary::Gelu, Some(1), [false, true]),
+            [x(&[3, 2]), ints(2, 3, &[3, 2]), x(&[3, 2]), x(&[3, 2, 1]), x(&[3, 2, 1]), x(&[3, 2, 1])];
+        experts(Unary::Tanh, None, [false, false]),
+            [x(&[1, 3]), ints(-2, 2, &[1, 1]), x(&[1, 1]), x(&[2, 2, 3]), x(&[2, 3, 2])];
     }
     all
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use itertools::{Itertools, chain, izip};
 use ndarray::ArrayD;
-use shardwise_graph::{DType, Kept, OperatorId, Values};
+use shardwise_graph::{DType, FactorKind, Kept, OperatorId, Values};
 use shardwise_kernels::{Progress, Region, Rounds, Shard};
-use shardwise_layout::{Layout, PartId, Shape};
+use shardwise_layout::{Layout, PartId, Shape, Strategy};
 
 use super::lengths::resized;
 use super::reference::{refs, widened};
@@ -116,10 +116,14 @@ impl Machine<'_> {
     }
 
     /// A device's indices of each factor of the operator's own rule.
-    fn held(&self, operator: OperatorId, strategy: &Layout, rank: usize) -> Vec<Vec<usize>> {
-        let refined = &self.flow.node(operator).refined;
+    pub(super) fn held(&self, operator: OperatorId, strategy: &Layout, rank: usize) -> Vec<Vec<usize>> {
+        let (refined, strategy) = (&self.flow.node(operator).refined, Strategy(strategy.clone()));
         let mut held = vec![vec![0]; self.reference.calls[operator].rule.factors.len()];
         for (id, factor, &origin) in izip!(0.., &refined.rule.factors, &refined.origins) {
+            if factor.kind == FactorKind::Routed {
+                continue;
+            }
+            let strategy = &refined.as_seen_from(|own| own == id, &strategy).0;
             let mut own = 0..factor.size;
             if let Some(id) = PartId::try_from(id).ok().filter(|&id| !strategy.axes_on(id).is_empty()) {
                 let alone = Layout::repeated(&self.program.mesh).cut(0, strategy.axes_on(id));

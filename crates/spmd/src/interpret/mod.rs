@@ -10,6 +10,7 @@ mod compare;
 mod halo;
 mod lengths;
 mod reference;
+mod routing;
 mod shards;
 
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use std::sync::Arc;
 use index_vec::{IndexVec, index_vec};
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use shardwise_graph::{TensorId, Values};
+use shardwise_graph::{Combine, TensorId, Values};
 use shardwise_layout::Layout;
 
 use self::calls::Recollection;
@@ -133,6 +134,9 @@ impl<'a> Machine<'a> {
             (Action::Call(call), inputs, outputs) => self.call(call, inputs, outputs)?,
             (&Action::Halo { operator, axes, pass }, &[input], &[output]) => {
                 vec![self.exchange_halo(operator, axes, pass, [input, output])?]
+            }
+            (&Action::Combine { combine: Combine::Route(leg), axes }, &[input], [_]) => {
+                vec![self.deliver(leg, axes, input)?]
             }
             (&Action::Combine { combine, axes }, &[input], [_]) => {
                 vec![collectives::combine(self.read(input)?, combine, axes, mesh)?]

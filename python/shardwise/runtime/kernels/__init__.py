@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import BadInputError
-from shardwise.runtime.kernels import attention, drawn, elementwise, index, linear, loss, norm, reduction, shape, window
+from shardwise.runtime.kernels import attention, drawn, elementwise, experts, index, linear, loss, norm, reduction, shape, window
 from shardwise.runtime.kernels.call import KERNELS, Call, Context, Kernel, Operand, Saved, variant
 from shardwise.runtime.kernels.tape import listed, taped
 from shardwise.runtime.region import saturated
@@ -22,6 +22,7 @@ __all__ = [
     "backward",
     "drawn",
     "elementwise",
+    "experts",
     "forward",
     "index",
     "linear",
@@ -55,7 +56,7 @@ def _kernel(call: Call, keeps: bool) -> tuple[Kernel, bool]:
         return taped(kernel, call), False
     if prepare := kernel.prepare:
         return Kernel(lambda *inputs: kernel.forward(*prepare(*inputs))), is_pure
-    return kernel, is_pure
+    return kernel, is_pure and kernel.is_static
 
 
 def _typed(tensor: Tensor | None, operand: Operand, call: Call) -> Tensor:
@@ -65,7 +66,7 @@ def _typed(tensor: Tensor | None, operand: Operand, call: Call) -> Tensor:
 
 
 def forward(fields: Mapping[str, Any], context: Context, inputs: list[int], outputs: list[int], keeps: bool) -> Task:
-    call = Call(fields, context)
+    call = Call(fields, context, keeps)
     count, dtype = len(call.outputs), call.output.dtype
     if (
         fields["on_demand"]

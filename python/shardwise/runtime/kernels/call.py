@@ -46,8 +46,9 @@ def variant(value: str | Mapping[str, Any]) -> tuple[str, Any]:
 class Call:
     """One operator on this rank's shards. Its attributes, which `crates/graph/src/ops` describes, are its items."""
 
-    def __init__(self, fields: Mapping[str, Any], context: Context) -> None:
-        self.fields, self.context, self.device = fields, context, context.device
+    def __init__(self, fields: Mapping[str, Any], context: Context, keeps: bool = True) -> None:
+        """`keeps` says whether a backward pass follows."""
+        self.fields, self.context, self.device, self.keeps = fields, context, context.device, keeps
         self.name: str = fields["name"]
         self.kind, self.attributes = variant(fields["op"])
         self.inputs = [Operand.of(operand) for operand in fields["inputs"]]
@@ -99,11 +100,13 @@ class Saved(NamedTuple):
 
 class Kernel(NamedTuple):
     # From the inputs, to the outputs and then any extras.
-    forward: Callable[..., Tensor | Sequence[Tensor | None]]
+    forward: Callable[..., Tensor | Sequence[Any]]
     # From what is saved and the outputs' gradients, to the inputs' gradients. Without one, autograd gives them.
     backward: Callable[..., Tensor | Sequence[Tensor | None]] | None = None
     # From the inputs, all of which are kept, to what `forward` is given in their place.
     prepare: Callable[..., Sequence[Tensor]] | None = None
+    # Its operators and their shapes do not depend on the numbers, so it can be traced.
+    is_static: bool = True
 
 
 KERNELS: dict[str, Callable[[Call], Kernel]] = {}

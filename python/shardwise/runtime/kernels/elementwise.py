@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -73,16 +73,21 @@ BINARY_GRADIENTS: dict[str, list[Callable[[Tensor, Tensor, Tensor, Tensor], Tens
 }
 
 
+def unary_function(name: str, attributes: Mapping[str, float], dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+    if name == "Clip":
+        convert = float if dtype.is_floating_point else int
+        bounds = {side: convert(bound) for side, bound in attributes.items() if abs(bound) != torch.inf}
+        return lambda x: x.clamp(**bounds) if bounds else x
+    function = UNARY.get(name) or getattr(torch, name.lower(), None) or getattr(functional, name.lower())
+    return partial(function, **attributes)
+
+
 @kernel("Unary")
 def unary(call: Call) -> Kernel:
     name, attributes = variant(call.attributes)
-    if name == "Clip":
-        convert = float if call.output.dtype.is_floating_point else int
-        bounds = {side: convert(bound) for side, bound in attributes.items() if abs(bound) != torch.inf}
-        return Kernel(lambda x: x.clamp(**bounds) if bounds else x)
-    function = UNARY.get(name) or getattr(torch, name.lower(), None) or getattr(functional, name.lower())
+    function = unary_function(name, attributes, call.output.dtype)
     if name not in UNARY_GRADIENTS:
-        return Kernel(partial(function, **attributes))
+        return Kernel(function)
     return Kernel(function, lambda saved, g: UNARY_GRADIENTS[name](g, *saved.inputs, *saved.outputs))
 
 

@@ -1,0 +1,78 @@
+//! Routed factors, each of which cuts some operands' tokens and the others' experts along the same axis.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use itertools::Itertools;
+use shardwise_graph::{DType, Factor, FactorId, FactorKind, Kept, Routing};
+
+use crate::{Layout, Mesh, PartId, Placement, RefinedRule, Strategy};
+
+impl RefinedRule {
+    /// Adds a routed factor for each factor of the tokens that can be cut.
+    pub fn with_routed_factors(mut self) -> Self {
+        let Some(routing) = &mut self.rule.routing else { return self };
+        let (factors, experts) = (&mut self.rule.factors, routing.experts);
+        for &tokens in &routing.tokens {
+            if [tokens, experts].iter().all(|&own| factors[own].kind != FactorKind::Whole) {
+                routing.pairs.push([factors.len(), tokens]);
+                factors.push(Factor { name: "experts", kind: FactorKind::Routed, ..factors[tokens] });
+                self.origins.push(self.origins[tokens]);
+                for port in self.inputs.iter_mut().chain(&mut self.outputs) {
+                    port.parts.push(port.parts[tokens].or(port.parts[experts]));
+                }
+            }
+        }
+        self
+    }
+
+    /// What a routed operator keeps of its rows has the type in which a job gives it the tokens.
+    pub fn keeping_rows_in(self: &Arc<Self>, rows: DType) -> Arc<Self> {
+        let mut own = Arc::clone(self);
+        if self.rule.routing.is_some() {
+            for keep in &mut Arc::make_mut(&mut own).rule.keeps {
+                match &mut keep.what {
+                    Kept::Extra { dtype, .. } if dtype.is_float() => *dtype = rows,
+                    _ => {}
+                }
+            }
+        }
+        own
+    }
+
+    /// The same cuts without routed factors, for something that `has` either the experts or else the tokens. Axes cut
+    /// in the mesh's order wherever a routed one is among them.
+    pub fn as_seen_from<'s>(&self, has: impl Fn(FactorId) -> bool, strategy: &'s Strategy) -> Cow<'s, Strategy> {
+        let Some(routing) = self.rule.routing.as_ref().filter(|_| !self.statistics_axes(strategy).is_empty()) else {
+            return Cow::Borrowed(strategy);
+        };
+        let seen = |axis: usize| {
+            let factor = strategy.factor_on(axis)?;
+            let pair = routing.pairs.iter().find(|[routed, _]| *routed == factor);
+            Some(pair.map_or(factor, |&[_, tokens]| if has(routing.experts) { routing.experts } else { tokens }))
+        };
+        let (axes, uncut) = (strategy.0.cut_axes(), strategy.0.map(|_| Placement::Repeated));
+        let cut = |layout: Layout, factor: FactorId| {
+            let all = axes.iter().filter(|&axis| seen(axis) == Some(factor)).collect_vec();
+            let own = strategy.0.axes_on(factor as PartId);
+            layout.cut(factor as PartId, if own.len() == all.len() { own.to_vec() } else { all })
+        };
+        Cow::Owned(Strategy(axes.iter().filter_map(seen).unique().fold(uncut, cut)))
+    }
+
+    /// The most experts that a device has.
+    pub fn local_experts(&self, routing: &Routing, strategy: &Strategy, mesh: &Mesh) -> u64 {
+        self.local_points(&[routing.experts], strategy, mesh) as u64
+    }
+
+    /// The rows that reach the busiest device, for each row of one device's tokens.
+    pub(crate) fn load(&self, routing: &Routing, strategy: &Strategy, mesh: &Mesh) -> f64 {
+        let share = self.local_experts(routing, strategy, mesh) as f64 / self.rule.factors[routing.experts].size as f64;
+        // Cuts may be uneven, and some may leave a device no tokens.
+        let senders = routing.pairs.iter().map(|&[routed, tokens]| {
+            let in_group = self.rule.factors[tokens].size.div_ceil(strategy.pieces(tokens, mesh));
+            in_group as f64 / in_group.div_ceil(strategy.pieces(routed, mesh)) as f64
+        });
+        senders.product::<f64>() * (share * routing.imbalance.factor()).min(1.0)
+    }
+}
