@@ -99,12 +99,10 @@ impl RefinedRule {
         wishes.sort_by_key(|wish| wish.factors.len());
         let mut pieces = self.grant(&wishes, 0, vec![None; self.rule.factors.len()])?;
         // Where there are too few devices to cut tokens and experts apart, the same devices cut both.
-        for (routing, &[routed, tokens]) in
-            self.rule.routing.iter().flat_map(|own| own.pairs.iter().map(move |pair| (own, pair)))
-        {
+        for [routed, tokens, experts] in self.routed() {
             let all = pieces.iter().copied().fold(1, u64::saturating_mul);
-            pieces[routed] = gcd(all / gcd(all, devices), gcd(pieces[tokens], pieces[routing.experts]));
-            [tokens, routing.experts].into_iter().for_each(|factor| pieces[factor] /= pieces[routed]);
+            pieces[routed] = gcd(all / gcd(all, devices), gcd(pieces[tokens], pieces[experts]));
+            [tokens, experts].into_iter().for_each(|factor| pieces[factor] /= pieces[routed]);
         }
         let cut = wishes.iter().filter(|wish| wish.count > 1).unique_by(|wish| &wish.factors);
         fits(format_args!("{}: together that makes", cut.format(" and ")), &pieces, devices)?;
@@ -121,9 +119,7 @@ impl RefinedRule {
     ) -> Result<(), StrategyError> {
         let pieces = self.factor_pieces(input_counts, devices)?;
         for wish in wishes("output", &self.rule.outputs, output_counts, devices)? {
-            let pairs = self.rule.routing.iter().flat_map(|routing| &routing.pairs);
-            let routed = pairs.filter(|[_, tokens]| wish.factors.contains(tokens)).map(|[routed, _]| routed);
-            let given: u64 = wish.factors.iter().chain(routed).map(|&factor| pieces[factor]).product();
+            let given: u64 = wish.factors.iter().map(|&factor| self.all_pieces(factor, &pieces)).product();
             if !wish.count.is_multiple_of(given) {
                 return Err(StrategyError(format!(
                     "{wish}, but the inputs' strategy cuts it {given} ways, so its count must be a multiple of {given}"
@@ -142,6 +138,12 @@ impl RefinedRule {
     ) -> Result<(), StrategyError> {
         wishes("input", &self.rule.inputs, input_counts, devices)?;
         wishes("output", &self.rule.outputs, output_counts, devices).map(drop)
+    }
+
+    /// Into how many pieces a factor is cut, by its own `pieces` and by those of the factors that cut it too.
+    pub fn all_pieces(&self, factor: FactorId, pieces: &[u64]) -> u64 {
+        let routed = self.routed().filter(|[_, cut @ ..]| cut.contains(&factor)).map(|[routed, ..]| pieces[routed]);
+        pieces[self.cut_by(factor)] * routed.product::<u64>()
     }
 
     fn is_unit(&self, wish: &Wish) -> bool {

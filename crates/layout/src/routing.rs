@@ -26,6 +26,12 @@ impl RefinedRule {
         self
     }
 
+    /// Each routed factor, with the factors of the tokens and of the experts that it cuts.
+    pub fn routed(&self) -> impl Iterator<Item = [FactorId; 3]> {
+        let routing = self.rule.routing.iter();
+        routing.flat_map(|own| own.pairs.iter().map(|&[routed, tokens]| [routed, tokens, own.experts]))
+    }
+
     /// What a routed operator keeps of its rows has the type in which a job gives it the tokens.
     pub fn keeping_rows_in(self: &Arc<Self>, rows: DType) -> Arc<Self> {
         let mut own = Arc::clone(self);

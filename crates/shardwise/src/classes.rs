@@ -88,8 +88,7 @@ impl Classes {
 
     /// What a summary calls a factor.
     pub fn label(&self, flow: &Flow, operator: OperatorId, factor: FactorId) -> String {
-        let mut pairs = flow.node(operator).refined.rule.routing.iter().flat_map(|routing| &routing.pairs);
-        if let Some(&[_, tokens]) = pairs.find(|[routed, _]| *routed == factor) {
+        if let Some([_, tokens, _]) = flow.node(operator).refined.routed().find(|[routed, ..]| *routed == factor) {
             return format!("{} to experts", self.label(flow, operator, tokens));
         }
         let class = &self.classes[self.of_factor(flow, operator, factor)];

@@ -2,7 +2,7 @@
 
 use itertools::izip;
 use shardwise_cost::{Machine, Shard, weighted_bytes};
-use shardwise_graph::{Kept, Traffic};
+use shardwise_graph::{Combine, Kept, Traffic};
 use shardwise_layout::{Axes, Collective, Cuts, Hop, Move};
 use shardwise_spmd::Pass;
 
@@ -98,11 +98,18 @@ impl Run<'_> {
 
     /// The rounds of statistics of a pass.
     fn statistics(&self, pass: Pass) -> Vec<Exchange> {
-        let refined = &self.operator.node.refined;
-        let (axes, bytes) = (refined.statistics_axes(&self.placed.strategy), self.shard.statistic_bytes());
+        let axes = self.operator.node.refined.statistics_axes(&self.placed.strategy);
         let rounds = if axes.is_empty() || self.placed.keeps_own { &[] } else { self.operator.node.rounds(pass) };
-        let round = |combine| format!("statistics ({combine:?})").to_lowercase();
-        rounds.iter().map(|&how| self.exchange(Collective::combining(how), axes, bytes, bytes, round(how))).collect()
+        let round = |&how: &Combine| {
+            let (dtype, elements) = self.operator.node.share(pass, how, &self.placed.strategy, &self.placed.mesh);
+            let bytes = elements.saturating_mul(dtype.bytes());
+            let carries = match how {
+                Combine::Route(leg) => format!("tokens ({leg:?})"),
+                _ => format!("statistics ({how:?})"),
+            };
+            self.exchange(Collective::combining(how), axes, bytes, bytes, carries.to_lowercase())
+        };
+        rounds.iter().map(round).collect()
     }
 
     /// The exchanges of a pass between neighbours along a windowed dimension.

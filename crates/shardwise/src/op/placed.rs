@@ -121,7 +121,9 @@ impl Operator {
         let refined = &self.node.refined;
         let in_order =
             refined.rule.inputs.iter().flat_map(|input| input.factors()).map(|own| refined.cut_by(own)).unique();
-        let cut = in_order.sorted_by_key(|&factor| self.kind_of(factor) != FactorKind::Parallel);
+        let cut = in_order
+            .chain(refined.routed().map(|[routed, ..]| routed))
+            .sorted_by_key(|&factor| self.kind_of(factor) != FactorKind::Parallel);
         let axes = [(devices / pieces.iter().product::<u64>(), None)]
             .into_iter()
             .chain(cut.map(|own| (pieces[own], Some(own))));

@@ -13,7 +13,7 @@ impl Operator {
         let rule = &self.node.refined.rule;
         let counts = |operands: &[shardwise_graph::Operand], pieces: &[u64]| {
             let count = |factors: &shardwise_graph::Dimension| {
-                factors.iter().map(|&factor| pieces[self.node.refined.cut_by(factor)]).product()
+                factors.iter().map(|&factor| self.node.refined.all_pieces(factor, pieces)).product()
             };
             operands.iter().map(|operand| operand.dimensions.iter().map(count).collect()).collect()
         };

@@ -5,7 +5,8 @@ use shardwise_graph::{
     DType, Op, TensorType,
     ops::{
         Attention, BagPooling, Bags, Binary, Cast, Concat, CropAndResize, CrossEntropy, Distribution, Dropout,
-        EmbeddingBag, Gather, Interpolation, Nll, OneHot, Random, Roll, ScatterNd, Segment, SegmentReduction, Unary,
+        EmbeddingBag, Experts, Gather, Interpolation, Nll, OneHot, Random, Roll, ScatterNd, Segment, SegmentReduction,
+        Unary,
     },
 };
 
@@ -54,6 +55,7 @@ pub fn find(name: &str) -> Option<Lowering> {
             call.on_all(OneHot { dimension, depth, off, on, dtype: DType::F32 })
         },
         "EmbeddingBag" => embedding_bag,
+        "Experts" => experts,
         "SegmentSum" => |call| segment(call, SegmentReduction::Sum),
         "SegmentMin" => |call| segment(call, SegmentReduction::Min),
         "SegmentMax" => |call| segment(call, SegmentReduction::Max),
@@ -147,6 +149,15 @@ fn embedding_bag(call: &mut Call) -> Outputs {
     let includes_end = call.flag("include_last_offset");
     let has_offsets = call.optional(2).is_some_and(|third| !call.builder.dtype(third).is_float());
     call.on_all(EmbeddingBag { pooling, bags: if has_offsets { Bags::Offsets { includes_end } } else { Bags::Fixed } })
+}
+
+/// Matrices lie as PyTorch's do, and a first layer of twice the width has its gate first.
+fn experts(call: &mut Call) -> Outputs {
+    let ([_, _, width], [_, first, _]) = (call.builder.sizes(call.input(3)?)?, call.builder.sizes(call.input(4)?)?);
+    let gate = (first != width || call.optional(5).is_some()).then_some(0);
+    let imbalance = call.float("imbalance", call.builder.imbalance.factor()).to_string().parse();
+    let imbalance = imbalance.map_err(|cure| error!("its `imbalance` is wrong: {cure}"))?;
+    call.on_all(Experts { activation: Unary::Silu, gate, transposed: [true; 2], imbalance })
 }
 
 fn segment(call: &mut Call, reduction: SegmentReduction) -> Outputs {

@@ -56,7 +56,7 @@ const NAMES: &[(&str, &str, &str)] = &[
 ];
 
 /// Names that need no translation, but are worth suggesting.
-const SAME_IN_BOTH: &str = "Abs Atan2 BiasAdd Concat CropAndResize CumSum DivNoNan Einsum EmbeddingBag Equal Erf Exp Flatten \
+const SAME_IN_BOTH: &str = "Abs Atan2 BiasAdd Concat CropAndResize CumSum DivNoNan Einsum EmbeddingBag Equal Erf Exp Experts Flatten \
     Greater Less Log LogSoftmax Mul Neg OneHot PReLU PRelu Pow Rsqrt Sigmoid Softmax Sqrt Tanh UniformCandidateSampler Unique";
 
 const WINDOW: &str = "kernel_size=kernel_shape stride=strides dilation=dilations groups=group";
