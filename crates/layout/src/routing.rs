@@ -3,10 +3,9 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use itertools::Itertools;
 use shardwise_graph::{DType, Factor, FactorId, FactorKind, Kept, Routing};
 
-use crate::{Layout, Mesh, PartId, Placement, RefinedRule, Strategy};
+use crate::{Mesh, PartId, RefinedRule, Strategy};
 
 impl RefinedRule {
     /// Adds a routed factor for each factor of the tokens that can be cut.
@@ -46,24 +45,17 @@ impl RefinedRule {
         own
     }
 
-    /// The same cuts without routed factors, for something that `has` either the experts or else the tokens. Axes cut
-    /// in the mesh's order wherever a routed one is among them.
+    /// The same cuts without routed factors, for something that `has` either the experts or else the tokens. Routed
+    /// factors cut the pieces that the others leave.
     pub fn as_seen_from<'s>(&self, has: impl Fn(FactorId) -> bool, strategy: &'s Strategy) -> Cow<'s, Strategy> {
-        let Some(routing) = self.rule.routing.as_ref().filter(|_| !self.statistics_axes(strategy).is_empty()) else {
-            return Cow::Borrowed(strategy);
-        };
-        let seen = |axis: usize| {
-            let factor = strategy.factor_on(axis)?;
-            let pair = routing.pairs.iter().find(|[routed, _]| *routed == factor);
-            Some(pair.map_or(factor, |&[_, tokens]| if has(routing.experts) { routing.experts } else { tokens }))
-        };
-        let (axes, uncut) = (strategy.0.cut_axes(), strategy.0.map(|_| Placement::Repeated));
-        let cut = |layout: Layout, factor: FactorId| {
-            let all = axes.iter().filter(|&axis| seen(axis) == Some(factor)).collect_vec();
-            let own = strategy.0.axes_on(factor as PartId);
-            layout.cut(factor as PartId, if own.len() == all.len() { own.to_vec() } else { all })
-        };
-        Cow::Owned(Strategy(axes.iter().filter_map(seen).unique().fold(uncut, cut)))
+        self.routed().fold(Cow::Borrowed(strategy), |seen, [routed, tokens, experts]| {
+            let axes = strategy.0.axes_on(routed as PartId);
+            if axes.is_empty() {
+                return seen;
+            }
+            let (uncut, factor) = (axes.iter().copied().collect(), if has(experts) { experts } else { tokens });
+            Cow::Owned(Strategy(seen.0.clone().repeat(uncut).cut(factor as PartId, axes)))
+        })
     }
 
     /// The most experts that a device has.

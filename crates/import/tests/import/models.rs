@@ -58,7 +58,7 @@ fn decomposed_operators_are_recognised() {
         ("cases/inner-values-used", &[("Attention", 0), ("RMSNormalization", 0), ("Silu", 0)]),
     ];
     for (name, kinds) in cases {
-        let graph = import(&format!("{name}.onnx"), &TEXT);
+        let graph = import(&format!("{name}.onnx"), if name.contains("experts") { &TEXT[..1] } else { &TEXT });
         kinds.iter().for_each(|&(kind, expected)| assert_eq!(count(&graph, kind), expected, "{name} {kind}"));
     }
     let norms = import("cases/norms.onnx", &TEXT[..1]);

@@ -28,7 +28,8 @@ your own shapes and attributes, and [rules.md](rules.md) says how to declare one
 | routed | one axis cuts both the tokens and the [experts](experts.md), and each round that the row lists is an all-to-all |
 
 Factors that a row does not list are never cut. `linear` means that partial sums may pass through the operator. Something
-is kept only when one of the inputs in brackets after it needs a gradient; inputs and outputs are counted from 0.
+is kept only when one of the inputs in brackets after it needs a gradient; inputs and outputs are counted from 0. In what
+experts keep, a letter that no operand has is the load: how many rows reach a device for each row of its own.
 ";
 
 /// The rule as it prints, without its sizes: the operands, and each factor's letter.
