@@ -10,7 +10,19 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import BadInputError
-from shardwise.runtime.kernels import attention, drawn, elementwise, experts, index, linear, loss, norm, reduction, shape, window
+from shardwise.runtime.kernels import (
+    attention,
+    drawn,
+    elementwise,
+    experts,
+    index,
+    linear,
+    loss,
+    norm,
+    reduction,
+    shape,
+    window,
+)
 from shardwise.runtime.kernels.call import KERNELS, Call, Context, Kernel, Operand, Saved, variant
 from shardwise.runtime.kernels.tape import listed, taped
 from shardwise.runtime.region import saturated
