@@ -1,7 +1,7 @@
 //! The command line, and what it means to the library.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use shardwise::{
     Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Plan,
-    Precision, Recipe,
+    Precision, Recipe, Recompute, Software,
 };
 
 use crate::ModelReader;
@@ -92,10 +92,22 @@ pub struct JobArgs {
     /// The limit per device, such as 40GiB [default: the device's memory less its reserve]
     #[arg(long, value_name = "SIZE", value_parser = shardwise::parse_bytes)]
     memory: Option<u64>,
-    /// Fix the mesh, such as 8x8; the last axis joins the nearest devices
+    /// Whose kernels and overheads to assume; megatron is megatron-2022 on A100s, and megatron-core elsewhere
+    #[arg(long, default_value = "torch-eager", ignore_case = true, value_parser = named(Software::ALL, Software::name))]
+    software: Software,
+    /// Fix the mesh inside a stage, such as 8x8; the last axis joins the nearest devices
     #[arg(long)]
     mesh: Option<Mesh>,
-    /// Price a hand-written layout in place of a search, such as fsdp=8,tp=8; the keys are dp, fsdp, tp, zero and sp
+    /// Fix the number of pipeline stages
+    #[arg(long, value_name = "N")]
+    stages: Option<NonZeroU64>,
+    /// Fix the number of microbatches in which the global batch is taken
+    #[arg(long, value_name = "N")]
+    microbatches: Option<NonZeroU64>,
+    /// The most that the search may recompute; selective is norms and activations [default: full]
+    #[arg(long, ignore_case = true, value_parser = named(Recompute::ALL, Recompute::name))]
+    recompute: Option<Recompute>,
+    /// Price a hand-written layout in place of a search, such as fsdp=8,tp=8; the keys are dp, fsdp, cp, tp, pp, zero, sp, microbatch, interleave and recompute
     #[arg(long)]
     recipe: Option<Recipe>,
     /// Fix the strategy of the operators, modules or parameters whose names match, such as '*.up_proj=[[8,1,1],[1,1]]'
@@ -160,9 +172,18 @@ impl JobArgs {
             objective: self.objective,
             search: self.search,
             pins: [from_files.concat(), self.pins.clone()].concat(),
-            job: Job { inference: self.inference, optimizer: self.optimizer, precision: self.precision },
+            job: Job {
+                inference: self.inference,
+                optimizer: self.optimizer,
+                precision: self.precision,
+                software: self.software,
+            },
             memory_bytes: self.memory,
             mesh: self.mesh.clone(),
+            stages: self.stages,
+            microbatches: self.microbatches,
+            recompute: self.recompute,
+            progress: Default::default(),
             recipe: self.recipe,
             threads: self.threads,
             deadline: self.time_limit.and_then(|limit| start.checked_add(limit)),
@@ -175,11 +196,18 @@ pub fn objectives() -> impl TypedValueParser<Value = Objective> {
     one_of(&[("time", Objective::Time), ("bytes", Objective::Bytes)])
 }
 
-fn one_of<T: Copy + Send + Sync + 'static>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
-    let value = |word: String| {
+fn one_of<T: Copy + Send + Sync + 'static>(choices: &[(&'static str, T)]) -> impl TypedValueParser<Value = T> + use<T> {
+    let (names, choices) = (PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)), choices.to_vec());
+    names.try_map(move |word: String| {
         choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&word)).map(|&(_, value)| value).ok_or(word)
-    };
-    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).try_map(value)
+    })
+}
+
+fn named<T: Copy + Send + Sync + 'static, const N: usize>(
+    all: [T; N],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    one_of(&all.map(|own| (name(own), own)))
 }
 
 fn binding(text: &str) -> Result<(String, u64), &'static str> {

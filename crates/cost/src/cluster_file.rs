@@ -41,6 +41,7 @@ struct DeviceTable {
     bf16_flops: Option<Quantity<FlopRate>>,
     fp32_flops: Option<Quantity<FlopRate>>,
     compute_efficiency: Option<Share>,
+    attention_efficiency: Option<Share>,
     kernel_time: Option<Quantity<Time>>,
 }
 
@@ -145,6 +146,7 @@ impl DeviceTable {
             bf16_flops: self.bf16_flops.or(base.bf16_flops),
             fp32_flops: self.fp32_flops.or(base.fp32_flops),
             compute_efficiency: self.compute_efficiency.or(base.compute_efficiency),
+            attention_efficiency: self.attention_efficiency.or(base.attention_efficiency),
             kernel_time: self.kernel_time.or(base.kernel_time),
         }
     }
@@ -166,6 +168,7 @@ impl DeviceTable {
             bf16_flops: self.bf16_flops.ok_or_else(|| missing("bf16_flops = \"989 TFLOP/s\""))?.get(),
             fp32_flops: self.fp32_flops.ok_or_else(|| missing("fp32_flops = \"67 TFLOP/s\""))?.get(),
             compute_efficiency: self.compute_efficiency.map_or(DEFAULT_COMPUTE_EFFICIENCY, |share| share.0),
+            attention_efficiency: self.attention_efficiency.map(|share| share.0),
             kernel_seconds: self.kernel_time.map_or(DEFAULT_KERNEL_SECONDS, Quantity::get),
         })
     }

@@ -22,6 +22,9 @@ pub struct Device {
     pub fp32_flops: f64,
     /// The share of peak FLOP/s that large kernels sustain.
     pub compute_efficiency: f64,
+    /// The share of peak FLOP/s that PyTorch's own flash attention sustains. The default is half of `compute_efficiency`.
+    #[serde(default)]
+    pub attention_efficiency: Option<f64>,
     /// What a kernel takes however little it does.
     pub kernel_seconds: f64,
 }

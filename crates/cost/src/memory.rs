@@ -1,8 +1,10 @@
-//! One device's memory over a step. A buffer takes its bytes from the step that writes it to the last that reads it.
+//! A device's memory over a step. A buffer takes its bytes from the step that writes it to the last that reads it.
 
 use index_vec::{IndexVec, index_vec};
 use serde::{Deserialize, Serialize};
 use shardwise_spmd::{Buffer, BufferId, Content, Flow, Phase, Program};
+
+use crate::Schedule;
 
 /// What is in memory at the peak, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,47 +19,97 @@ pub struct Memory {
     pub transient_bytes: u64,
 }
 
-/// The moment at which a program holds the most.
+/// The moment at which any stage holds the most.
 pub struct Peak {
     pub bytes: u64,
     pub memory: Memory,
-    /// The buffers that own memory then.
+    /// The buffers that own memory then, but for those of microbatches that wait.
     pub live: Vec<BufferId>,
+    /// Each stage's own peak.
+    pub stage_bytes: Vec<u64>,
+}
+
+/// The first and the last step that touch each buffer that owns memory.
+pub(crate) fn lives(program: &Program) -> Vec<(BufferId, usize, usize)> {
+    let mut lives: IndexVec<BufferId, Option<(usize, usize)>> = index_vec![None; program.buffers.len()];
+    for (index, step) in program.steps.iter().enumerate() {
+        for &buffer in step.inputs.iter().chain(&step.outputs) {
+            lives[program.buffers[buffer].home].get_or_insert((index, index)).1 = index;
+        }
+    }
+    lives.iter_enumerated().filter_map(|(buffer, life)| life.map(|(first, last)| (buffer, first, last))).collect()
+}
+
+/// What one microbatch holds in one chunk.
+#[derive(Clone, Copy, Default)]
+struct Load {
+    /// Between its passes.
+    kept: i128,
+    /// The most in each pass, and at which step.
+    most: [(i128, usize); 2],
 }
 
 impl Peak {
     pub fn of(program: &Program, flow: &Flow) -> Self {
-        let mut lives: IndexVec<BufferId, Option<(usize, usize)>> = index_vec![None; program.buffers.len()];
-        for (index, step) in program.steps.iter().enumerate() {
-            for &buffer in step.inputs.iter().chain(&step.outputs) {
-                lives[program.buffers[buffer].home].get_or_insert((index, index)).1 = index;
-            }
-        }
-        for (life, _) in lives.iter_mut().zip(&program.buffers).filter(|(_, buffer)| buffer.resident) {
-            *life = Some((0, program.steps.len()));
-        }
-        let lives = || lives.iter_enumerated().filter_map(|(buffer, life)| Some((buffer, (*life)?)));
-
-        let mut changes = vec![0i128; program.steps.len() + 2];
-        for (buffer, (first, last)) in lives() {
-            changes[first] += i128::from(program.buffers[buffer].bytes);
-            changes[last + 1] -= i128::from(program.buffers[buffer].bytes);
-        }
-        let (mut held, mut most, mut when) = (0, 0, 0);
-        for (index, change) in changes.into_iter().enumerate() {
-            held += change;
-            if held > most {
-                (most, when) = (held, index);
-            }
-        }
-
-        let mut peak = Self { bytes: most.try_into().unwrap_or(u64::MAX), memory: Memory::default(), live: Vec::new() };
+        let (lives, schedule) = (lives(program), Schedule::of(program));
         let backward = program.steps.partition_point(|step| step.phase == Phase::Forward);
-        for (buffer, (first, last)) in lives().filter(|&(_, (first, last))| (first..=last).contains(&when)) {
-            peak.live.push(buffer);
-            peak.memory.add(&program.buffers[buffer], first < backward && backward <= last, flow);
+        let mut resident = vec![0i128; schedule.stages];
+        let mut loads = vec![Load::default(); program.chunks as usize];
+        // A chunk's steps are two stretches of the program, so its buffers are counted in and out on those alone.
+        let mut spans = vec![[(0, 0); 2]; loads.len()];
+        for (index, step) in program.steps.iter().enumerate().filter(|(_, step)| step.phase < Phase::Optimizer) {
+            let span = &mut spans[step.chunk as usize][usize::from(index >= backward)];
+            *span = (if span.1 == 0 { index } else { span.0 }, index + 1);
         }
-        peak
+        let mut changes = vec![0i128; program.steps.len() + 1];
+        for &(buffer, first, last) in &lives {
+            let (own, chunk) = (&program.buffers[buffer], program.buffers[buffer].chunk as usize);
+            let bytes = i128::from(own.bytes);
+            if own.resident {
+                resident[chunk % schedule.stages] += bytes;
+                continue;
+            }
+            loads[chunk].kept += if first < backward && backward <= last { bytes } else { 0 };
+            for (start, end) in spans[chunk].map(|(start, end)| (start.max(first), end.min(last + 1))) {
+                if start < end {
+                    changes[start] += bytes;
+                    changes[end] -= bytes;
+                }
+            }
+        }
+        let mut held = 0;
+        for (index, (step, change)) in program.steps.iter().zip(changes).enumerate() {
+            held += change;
+            let most = &mut loads[step.chunk as usize].most[usize::from(index >= backward)];
+            *most = if held > most.0 { (held, index) } else { *most };
+        }
+
+        let worst = |stage: usize| {
+            let (mut waiting, mut worst) = (0, (resident[stage], 0, stage, 0));
+            for turn in schedule.turns(stage) {
+                let Load { kept, most } = loads[turn.chunk];
+                waiting -= if turn.is_backward { kept } else { 0 };
+                let (bytes, when) = most[usize::from(turn.is_backward)];
+                if resident[stage] + waiting + bytes > worst.0 {
+                    worst = (resident[stage] + waiting + bytes, waiting, turn.chunk, when);
+                }
+                waiting += if turn.is_backward { 0 } else { kept };
+            }
+            worst
+        };
+        let narrow = |bytes: i128| bytes.try_into().unwrap_or(u64::MAX);
+        let stages: Vec<_> = (0..schedule.stages).map(worst).collect();
+        let &(bytes, waiting, chunk, when) = stages.iter().max().expect("there is a stage");
+        let (mut memory, mut live) = (Memory { activation_bytes: narrow(waiting), ..Memory::default() }, Vec::new());
+        for (buffer, first, last) in lives {
+            let (own, own_chunk) = (&program.buffers[buffer], program.buffers[buffer].chunk as usize);
+            let is_resident = own.resident && own_chunk % schedule.stages == chunk % schedule.stages;
+            if is_resident || (own_chunk == chunk && (first..=last).contains(&when)) {
+                live.push(buffer);
+                memory.add(own, is_resident || (first < backward && backward <= last), flow);
+            }
+        }
+        Self { bytes: narrow(bytes), memory, live, stage_bytes: stages.iter().map(|own| narrow(own.0)).collect() }
     }
 }
 

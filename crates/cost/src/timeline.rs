@@ -1,117 +1,176 @@
-//! Plays a program on one device's compute stream and on a link for each level of the cluster.
+//! Plays a program: each pass on a host, a compute stream and a link for each level of the cluster, and then the passes
+//! in the order of the schedule.
 
 use index_vec::{IndexVec, index_vec};
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
-use shardwise_layout::{Axes, Collective, Hop, Move, Strategy};
-use shardwise_spmd::{Action, BufferId, Flow, Pass, Program, Step};
+use shardwise_layout::{Axes, Move};
+use shardwise_spmd::{Action, BufferId, Flow, Phase, Program, Step, When};
 
-use crate::{Machine, Shard};
+use crate::durations::durations;
+use crate::{Lap, Machine, Schedule, Turn};
 
-/// Where the time of one step goes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// The share of the host's time for a launch that is left in inference. It is assumed: all published runs train.
+const WITHOUT_AUTOGRAD: f64 = 0.3;
+
+/// Where the time of one step goes, on the busiest stage.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Timing {
     pub step_seconds: f64,
     pub compute_seconds: f64,
-    /// The time in which the device only waits for collectives.
+    /// The time that the device loses to collectives.
     pub exposed_communication_seconds: f64,
+    /// The time in which it waits for the host to issue work.
+    pub launch_seconds: f64,
+    /// The time in which it waits for other stages.
+    pub bubble_seconds: f64,
     /// All collectives, hidden behind compute or not.
     pub communication_seconds: f64,
+    /// For each stage, the step less its bubble.
+    pub stage_seconds: Vec<f64>,
 }
 
-/// The collectives under way on one level's links. Those in the background queue behind each other, and give way to one
-/// that the device is waiting for.
-#[derive(Default)]
-struct Link {
-    /// Indices into the end times, in order.
-    queue: Vec<usize>,
+/// What a pass takes, or several.
+#[derive(Clone, Copy, Default)]
+struct Played {
+    lap: Lap,
+    compute: f64,
+    launch: f64,
+    communication: f64,
+    /// How long the last microbatch's sums of gradients go on after the pass.
+    tail: f64,
+}
+
+struct Player<'a> {
+    machine: &'a Machine<'a>,
+    launch_seconds: f64,
+    /// For each buffer that a background step of the present pass writes, that step's index among them.
+    written_by: IndexVec<BufferId, Option<usize>>,
 }
 
 impl Timing {
     pub fn of(program: &Program, flow: &Flow, machine: &Machine) -> Self {
-        let mut timing = Self::default();
-        let mut now = 0.0f64;
-        let mut links = FxHashMap::<usize, Link>::default();
-        let mut ends = Vec::<f64>::new();
-        // For each buffer that a background step writes, that step's index into `ends`.
-        let mut written_by: IndexVec<BufferId, Option<usize>> = index_vec![None; program.buffers.len()];
-        let mut call_seconds = FxHashMap::default();
-
-        for step in &program.steps {
-            let seconds = match &step.action {
-                Action::Call(call) => *call_seconds
-                    .entry((flow.node_ids[call.operator], &call.strategy, call.pass, call.round))
-                    .or_insert_with(|| {
-                        let shard = Shard::new(flow.node(call.operator), &call.strategy, &machine.mesh);
-                        machine.device.seconds(&if call.round.is_some() {
-                            shard.round_work()
-                        } else {
-                            shard.work(call.pass)
-                        })
-                    }),
-                _ => seconds(step, program, flow, machine),
-            };
-            let start =
-                step.inputs.iter().filter_map(|&input| written_by[input]).map(|end| ends[end]).fold(now, f64::max);
-            let mut link =
-                exchange_axes(&step.action).map(|axes| links.entry(machine.network.level(axes)).or_default());
-            if let Some(link) = &mut link {
-                timing.communication_seconds += seconds;
-                link.queue.retain(|&end| ends[end] > now);
+        let schedule = Schedule::of(program);
+        let steps: Vec<_> = program.steps.iter().zip(durations(program, flow, machine)).collect();
+        let (steps, optimizer) = steps.split_at(steps.partition_point(|(step, _)| step.phase < Phase::Optimizer));
+        let launch_seconds = machine.profile.launch_seconds * if flow.job.inference { WITHOUT_AUTOGRAD } else { 1.0 };
+        let mut player = Player { machine, launch_seconds, written_by: index_vec![None; program.buffers.len()] };
+        // By chunk, by direction, and by whether it is the first forward or the last backward pass.
+        let mut passes = vec![[[Played::default(); 2]; 2]; program.chunks as usize];
+        for pass in steps.chunk_by(|a, b| a.0.pass_order() == b.0.pass_order()) {
+            let (chunk, is_backward) = (pass[0].0.chunk as usize, pass[0].0.phase == Phase::Backward);
+            let own = &mut passes[chunk][usize::from(is_backward)];
+            own[1] = player.play(pass, if is_backward { When::Last } else { When::First });
+            if program.microbatches > 1 {
+                own[0] = player.play(pass, When::Each);
             }
-            if step.background {
-                let free = link.as_ref().and_then(|link| link.queue.last()).map_or(start, |&last| ends[last]);
-                link.into_iter().for_each(|link| link.queue.push(ends.len()));
-                step.outputs.iter().for_each(|&output| written_by[output] = Some(ends.len()));
-                ends.push(start.max(free) + seconds);
-                continue;
-            }
-            match link {
-                Some(link) => {
-                    link.queue.iter().for_each(|&end| ends[end] += if ends[end] > start { seconds } else { 0.0 })
-                }
-                None => timing.compute_seconds += seconds,
-            }
-            now = start + seconds;
         }
-        timing.step_seconds = ends.into_iter().fold(now, f64::max);
-        timing.exposed_communication_seconds = (timing.step_seconds - timing.compute_seconds).max(0.0);
-        timing
+        let played = |turn: Turn| {
+            let special = if turn.is_backward { schedule.microbatches - 1 } else { 0 };
+            &passes[turn.chunk][usize::from(turn.is_backward)][usize::from(turn.microbatch == special)]
+        };
+
+        let (mut totals, mut summed) = (vec![Played::default(); schedule.stages], vec![0.0f64; schedule.stages]);
+        let ends = schedule.play(
+            |turn| played(turn).lap,
+            |turn, end| {
+                let (own, stage) = (played(turn), turn.chunk % schedule.stages);
+                totals[stage].add(own);
+                summed[stage] = summed[stage].max(end) + own.tail;
+            },
+        );
+        // The optimizer starts when all gradients are there, since their norm is usually wanted first.
+        let mut step_seconds = summed.iter().chain(&ends).copied().fold(0.0, f64::max);
+        let mut updates = vec![0.0; schedule.stages];
+        for (step, seconds) in optimizer {
+            if step.action == Action::Pool {
+                step_seconds += seconds;
+                totals.iter_mut().for_each(|total| total.add(&Played::exchange(*seconds)));
+            } else {
+                updates[program.stage_of(step.chunk) as usize] += seconds;
+            }
+        }
+        step_seconds += updates.iter().copied().fold(0.0, f64::max);
+
+        let busy = |stage: usize| totals[stage].lap.seconds + (summed[stage] - ends[stage]).max(0.0) + updates[stage];
+        let stage_seconds: Vec<_> = (0..schedule.stages).map(busy).collect();
+        let busiest = (0..schedule.stages).max_by(|&a, &b| busy(a).total_cmp(&busy(b))).expect("there is a stage");
+        let (total, compute_seconds) = (totals[busiest], totals[busiest].compute + updates[busiest]);
+        Self {
+            step_seconds,
+            compute_seconds,
+            exposed_communication_seconds: (busy(busiest) - compute_seconds - total.launch).max(0.0),
+            launch_seconds: total.launch,
+            bubble_seconds: if schedule.stages > 1 { (step_seconds - busy(busiest)).max(0.0) } else { 0.0 },
+            communication_seconds: total.communication,
+            stage_seconds,
+        }
     }
 }
 
-fn exchange_axes(action: &Action) -> Option<Axes> {
+impl Played {
+    fn exchange(seconds: f64) -> Self {
+        Self { lap: Lap { seconds, send_seconds: 0.0 }, communication: seconds, ..Self::default() }
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.lap.seconds += other.lap.seconds;
+        self.compute += other.compute;
+        self.launch += other.launch;
+        self.communication += other.communication;
+    }
+}
+
+impl Player<'_> {
+    /// Plays the steps for each microbatch, and those for the one that `when` names. Background collectives on one
+    /// level's links queue behind each other, and give way to one that the device is waiting for.
+    fn play(&mut self, steps: &[(&Step, f64)], when: When) -> Played {
+        let (machine, profile) = (self.machine, self.machine.profile);
+        let (mut played, mut now, mut host) = (Played::default(), 0.0f64, 0.0f64);
+        let (mut links, mut ends) = (FxHashMap::<usize, Vec<usize>>::default(), Vec::<f64>::new());
+        for &(step, seconds) in steps.iter().filter(|(step, _)| step.when == When::Each || step.when == when) {
+            if host > now {
+                (played.launch, now) = (played.launch + host - now, host);
+            }
+            host += if is_launched(step, seconds) { self.launch_seconds } else { 0.0 };
+            let written = step.inputs.iter().filter_map(|&input| self.written_by[input]);
+            let start = written.map(|end| ends[end]).fold(now, f64::max);
+            let mut link = exchange_axes(&step.action).map(|axes| links.entry(machine.level(axes)).or_default());
+            link.iter_mut().for_each(|queue| queue.retain(|&end| ends[end] > now));
+            let is_exchange = link.is_some() || step.action == Action::Send;
+            *(if is_exchange { &mut played.communication } else { &mut played.compute }) += seconds;
+            if step.action == Action::Send {
+                now = start + seconds * profile.interference;
+                played.lap.send_seconds += seconds * (1.0 - profile.interference);
+            } else if step.background {
+                let free = link.as_ref().and_then(|queue| queue.last()).map_or(start, |&last| ends[last]);
+                link.into_iter().for_each(|queue| queue.push(ends.len()));
+                step.outputs.iter().for_each(|&output| self.written_by[output] = Some(ends.len()));
+                ends.push(start.max(free) + seconds);
+                now += seconds * if is_exchange { profile.interference } else { 1.0 };
+            } else {
+                for &end in link.into_iter().flatten().map(|end| &*end) {
+                    ends[end] += if ends[end] > start { seconds } else { 0.0 };
+                }
+                now = start + seconds * if is_exchange { profile.exchange } else { 1.0 };
+            }
+        }
+        steps.iter().flat_map(|(step, _)| &step.outputs).for_each(|&output| self.written_by[output] = None);
+        let end = ends.into_iter().fold(now, f64::max);
+        played.lap.seconds = if when == When::Last { now } else { end };
+        Played { tail: end - played.lap.seconds, ..played }
+    }
+}
+
+/// Casts and sums ride with the operators around them.
+fn is_launched(step: &Step, seconds: f64) -> bool {
+    seconds > 0.0 && !matches!(step.action, Action::Cast | Action::Accumulate | Action::Add)
+}
+
+pub(crate) fn exchange_axes(action: &Action) -> Option<Axes> {
     match *action {
         Action::Move { kind: Move::Exchange(_), axes } | Action::Combine { axes, .. } | Action::Halo { axes, .. } => {
             Some(axes)
         }
         _ => None,
-    }
-}
-
-/// The time of any step but a call.
-fn seconds(step: &Step, program: &Program, flow: &Flow, machine: &Machine) -> f64 {
-    let bytes = |buffer: &BufferId| program.buffers[*buffer].bytes;
-    let input = |index: usize| bytes(&step.inputs[index]) as f64;
-    match step.action {
-        Action::Move { kind, axes } => {
-            let group_size = machine.mesh.group_size(axes);
-            let volume = |(before, after)| Hop::volume(kind, group_size, bytes(before), bytes(after)) as f64;
-            machine.move_seconds(kind, axes, step.inputs.iter().zip(&step.outputs).map(volume).sum())
-        }
-        Action::Combine { combine, axes } => machine.network.seconds(Collective::combining(combine), axes, input(0)),
-        Action::Halo { operator, pass, .. } => {
-            let widened = if pass == Pass::Forward { step.outputs[0] } else { step.inputs[0] };
-            let strategy = Strategy(program.buffers[widened].layout.clone());
-            Shard::new(flow.node(operator), &strategy, &machine.mesh)
-                .halo()
-                .map_or(0.0, |halo| machine.halo_seconds(&halo))
-        }
-        Action::Cast => {
-            machine.stream_seconds(step.inputs.iter().chain(&step.outputs).map(|buffer| bytes(buffer) as f64).sum())
-        }
-        Action::Add => machine.add_seconds(input(0)),
-        Action::Update => machine.update_seconds(input(0), input(2)),
-        Action::Call(_) | Action::Load | Action::Emit | Action::Seed | Action::Wait => 0.0,
     }
 }

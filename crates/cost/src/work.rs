@@ -10,6 +10,13 @@ use crate::Work;
 /// Device memory is read in pieces of this size.
 const SECTOR_BYTES: f64 = 32.0;
 
+/// A matrix product starts and ends each tile of its result in the time of this many more terms.
+const TILE_TERMS: f64 = 160.0;
+/// Its last wave of tiles leaves cores idle, on average for this many elements of the result.
+const IDLE_ELEMENTS: f64 = 1.5e6;
+/// Longer sums are split among idle cores.
+const LONGEST_SUM: f64 = 8192.0;
+
 /// An operator's share of the busiest device.
 pub struct Shard<'a> {
     node: &'a Node,
@@ -94,6 +101,31 @@ impl<'a> Shard<'a> {
         };
         let dtype = self.node.inputs.first().map_or(DType::F32, |input| input.dtype);
         Work { flops, dtype, bytes, kernels: u32::from(bytes > 0.0) }
+    }
+
+    /// The FLOPs that a plain product's kernels could have done in the time that its shape wastes.
+    pub(crate) fn wasted_flops(&self, pass: Pass) -> f64 {
+        let (node, rule) = (self.node, &self.node.refined.rule);
+        let [product] = rule.products.as_slice() else { return 0.0 };
+        let points = node.refined.local_points(&product.factors, self.strategy, self.mesh) as f64;
+        let waste = |bytes: u64, dtype: DType| {
+            let results = (bytes / dtype.bytes()).max(1) as f64;
+            let terms = (points / results).min(LONGEST_SUM);
+            2.0 * (results * TILE_TERMS + IDLE_ELEMENTS.min(2.0 * results) * terms)
+        };
+        match pass {
+            Pass::Forward => waste(self.output_bytes[0], node.outputs[0].dtype),
+            Pass::Backward => {
+                let wanted = product.again_for.iter().filter(|inputs| node.wants(inputs));
+                wanted.map(|inputs| waste(self.input_bytes[inputs[0]], node.inputs[inputs[0]].dtype)).sum()
+            }
+        }
+    }
+
+    /// The elements that lie between two products, if the operator has such.
+    pub(crate) fn scores(&self) -> Option<f64> {
+        let scores = &self.node.refined.rule.scores;
+        (!scores.is_empty()).then(|| self.node.refined.local_points(scores, self.strategy, self.mesh) as f64)
     }
 
     /// A round of statistics reads the first input once more.

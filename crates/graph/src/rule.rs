@@ -187,6 +187,8 @@ pub struct Rule {
     pub unbroken: Vec<FactorId>,
     /// Factors of the outputs whose sizes are only bounds on lengths that are known at run time.
     pub varying: Vec<FactorId>,
+    /// The factors of what lies between two products, which a fused kernel never writes to memory.
+    pub scores: Vec<FactorId>,
     pub traffic: Traffic,
     /// It is linear in all its inputs together, so partial sums may pass through it.
     pub linear: bool,

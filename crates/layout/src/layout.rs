@@ -144,6 +144,28 @@ impl Layout {
         self.clone().repeat(self.partial_axes())
     }
 
+    /// The same on a mesh with one more axis at its end, which cuts before all others if it cuts.
+    pub fn with_last_axis(&self, last: Placement) -> Self {
+        let mut longer = self.deepened(last, 1);
+        longer.0.push(last);
+        longer
+    }
+
+    /// Undoes [`Layout::with_last_axis`], and gives that axis's placement too.
+    pub fn without_last_axis(&self) -> (Self, Placement) {
+        let (&last, others) = self.0.split_last().expect("a mesh has an axis");
+        (Self(others.into()).deepened(last, -1), last)
+    }
+
+    fn deepened(&self, under: Placement, by: i8) -> Self {
+        self.map(|placement| match placement {
+            Placement::Cut { part, depth } if under == Placement::cut(part) => {
+                Placement::Cut { part, depth: depth.saturating_add_signed(by) }
+            }
+            other => other,
+        })
+    }
+
     fn place(mut self, axes: Axes, placement: Placement) -> Self {
         axes.iter().for_each(|axis| self.0[axis] = placement);
         self

@@ -125,6 +125,22 @@ impl Mesh {
         self.0[axis + 1..].iter().product()
     }
 
+    /// The ranks that differ from this one only along `axes`, in order.
+    pub fn group(&self, axes: Axes, rank: u64) -> Vec<u64> {
+        axes.iter().fold(vec![rank], |ranks, axis| {
+            let along = |&rank: &u64| {
+                let first = rank - self.coordinate(rank, axis) * self.stride(axis);
+                (0..self.0[axis]).map(move |at| first + at * self.stride(axis))
+            };
+            ranks.iter().flat_map(along).collect()
+        })
+    }
+
+    /// The mesh with one more axis, before the one that is now at `place`.
+    pub fn with_axis(&self, place: usize, size: u64) -> Self {
+        Self([&self.0[..place], &[size], &self.0[place..]].concat())
+    }
+
     /// Where a rank lies along `axis`.
     pub fn coordinate(&self, rank: u64, axis: usize) -> u64 {
         rank / self.stride(axis) % self.0[axis]

@@ -236,7 +236,7 @@ fn substitute(rule: &Rule, factors: Vec<Factor>, pieces: &[Range<FactorId>]) -> 
             *factors = split(factors, pieces);
         }
     }
-    for factors in [&mut rule.statistics.factors, &mut rule.unbroken, &mut rule.varying] {
+    for factors in [&mut rule.statistics.factors, &mut rule.unbroken, &mut rule.varying, &mut rule.scores] {
         *factors = split(factors, pieces);
     }
     rule

@@ -4,6 +4,7 @@ mod cuts;
 mod fold;
 mod op;
 mod shortfall;
+mod stages;
 mod summary;
 mod table;
 mod units;

@@ -35,7 +35,7 @@ fn cures(shortfall: &Shortfall) -> Vec<String> {
     let cures = [
         (!shortfall.pins.is_empty(), format!("cut more in, or leave out, the pins {}", shortfall.pins.iter().join(" and "))),
         (shortfall.recipe.is_some(), "leave out --recipe, so that other layouts are searched".to_owned()),
-        (shortfall.is_mesh_fixed, "leave out --mesh, so that other meshes are searched".to_owned()),
+        (!shortfall.fixed.is_empty(), format!("leave out {}, so that more is searched", shortfall.fixed.join(" or "))),
         (shortfall.recipe.is_none() && at_least <= 1e6, format!("more devices: about {at_least} or more, if all of it can be cut further")),
         (matters(per_step) && !sizes.is_empty(), format!("a smaller step ({dims}): activations and transients take {}", bytes(per_step))),
         (job.precision == Precision::Fp32, "--precision bf16, which halves the activations".to_owned()),

@@ -2,15 +2,23 @@
 
 use itertools::Itertools;
 use shardwise::plan_file::{Baseline, Conflict, ConflictKind};
-use shardwise::{Method, Optimizer, Plan, Precision, Recipe};
+use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software};
 
 use crate::cuts::cuts;
+use crate::stages::{schedule, stages};
 use crate::table::{plain, table};
 use crate::units::{bytes, count, memory_by_kind, seconds};
 
 pub fn summary(plan: &Plan) -> String {
-    let sections = [heading(plan), prediction(plan), cuts(plan), baselines(plan), notes(plan)];
-    sections.join("\n")
+    let sections = [
+        Some(heading(plan)),
+        Some(prediction(plan)),
+        stages(plan),
+        Some(cuts(plan)),
+        Some(baselines(plan)),
+        Some(notes(plan)),
+    ];
+    sections.into_iter().flatten().join("\n")
 }
 
 fn heading(plan: &Plan) -> String {
@@ -31,23 +39,29 @@ fn heading(plan: &Plan) -> String {
     }
     facts.extend(model.sizes.iter().map(|(name, size)| format!("{name}={size}")));
     let recipe = plan.recipe.as_ref().map_or(String::new(), |recipe| format!(", recipe {recipe}"));
-    table(&[
+    let each = if plan.pipeline.stages > 1 { " in each stage" } else { "" };
+    let mut rows = vec![
         vec!["Model".into(), format!("{}: {}", model.name, facts.join(", "))],
         vec!["Job".into(), format!("{work} in {precision} on {} x {}", plan.cluster.devices, plan.cluster.name)],
-        vec!["Mesh".into(), format!("{}{recipe}", plan.mesh.iter().join("x"))],
-    ])
+        vec!["Mesh".into(), format!("{}{each}{recipe}", plan.mesh.iter().join("x"))],
+    ];
+    rows.extend(schedule(plan).map(|text| vec!["Step".into(), text]));
+    table(&rows)
 }
 
 fn prediction(plan: &Plan) -> String {
     let predicted = &plan.predicted;
     let rates = [(predicted.tokens_per_second, "tokens"), (predicted.samples_per_second, "samples")];
     let rates = rates.into_iter().filter_map(|(rate, unit)| Some(format!("{} {unit}/s", count(rate?))));
+    let waits = [(predicted.bubble_seconds, "bubble"), (predicted.launch_seconds, "waiting for the host")];
+    let waits = waits.into_iter().filter(|&(own, _)| own > predicted.step_seconds / 200.0);
     let step = format!(
-        "{} = {} compute + {} exposed communication (of {} in all)",
+        "{} = {} compute + {} exposed communication (of {} in all){}",
         seconds(predicted.step_seconds),
         seconds(predicted.compute_seconds),
         seconds(predicted.exposed_communication_seconds),
-        seconds(predicted.communication_seconds)
+        seconds(predicted.communication_seconds),
+        waits.map(|(own, what)| format!(" + {} {what}", seconds(own))).join("")
     );
     let rows = [
         ("step time", step),
@@ -55,15 +69,45 @@ fn prediction(plan: &Plan) -> String {
         ("peak memory", format!("{} of {} on each device", bytes(predicted.peak_bytes), bytes(predicted.limit_bytes))),
         ("", memory_by_kind(&predicted.memory)),
         ("collectives", collectives(plan)),
+        ("software", software(plan)),
+        ("accuracy", accuracy(plan)),
     ];
     "Predicted\n".to_owned() + &table(&rows.map(|(label, text)| vec![format!("  {label}"), text]))
 }
 
-/// The whole tensors that one device's collectives carry in a step, by kind.
+pub(crate) fn software(plan: &Plan) -> String {
+    let reach = match plan.job.software {
+        Software::TorchEager => "whose kernels parallelize runs (it has not been timed on a GPU)",
+        Software::TorchCompile => "which parallelize(compile=True) uses (it has not been timed on a GPU)",
+        _ => "whose kernels parallelize does not have, so it will not reach this",
+    };
+    format!("{}, {reach}", plan.job.software.name())
+}
+
+pub(crate) fn accuracy(plan: &Plan) -> String {
+    plan.predicted.validation.map_or("unvalidated: no published run is of this kind of job".to_owned(), |own| {
+        let searched = if plan.recipe.is_none() { "; searched layouts are unvalidated" } else { "" };
+        format!(
+            "mean error {:.1}% on {} published runs of dense decoders in recipes{searched}",
+            100.0 * own.mean_error,
+            own.runs
+        )
+    })
+}
+
+/// The whole tensors that one device's collectives carry in a step, by kind. In a pipeline, a device of the first stage.
 fn collectives(plan: &Plan) -> String {
-    let exchanges = plan.routes.iter().filter(|hop| !matches!(hop.kind.as_str(), "slice" | "zero"));
-    let carried = exchanges
-        .map(|hop| (&hop.kind, hop.bytes.saturating_mul(if hop.kind == "all_gather" { hop.group_size } else { 1 })));
+    let exchanges = plan.routes.iter().filter(|hop| hop.stage == 0 && !matches!(hop.kind.as_str(), "slice" | "zero"));
+    let carried = exchanges.map(|hop| {
+        (
+            &hop.kind,
+            hop.bytes.saturating_mul(hop.times).saturating_mul(if hop.kind == "all_gather" {
+                hop.group_size
+            } else {
+                1
+            }),
+        )
+    });
     let by_kind = carried.into_grouping_map().reduce(|sum, _, own| sum.saturating_add(own)).into_iter().sorted();
     let text = by_kind.map(|(kind, total)| format!("{} {}", kind.replace('_', "-"), bytes(total))).join(", ");
     if text.is_empty() { "none".to_owned() } else { text }

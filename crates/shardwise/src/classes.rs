@@ -5,7 +5,7 @@ use itertools::Itertools;
 use petgraph::unionfind::UnionFind;
 use shardwise_graph::{FactorId, FactorKind, OperatorId, Source, TensorId};
 use shardwise_layout::{PartId, Port};
-use shardwise_spmd::Flow;
+use shardwise_spmd::{Batching, Flow};
 
 pub(crate) type ClassId = usize;
 
@@ -84,6 +84,20 @@ impl Classes {
     pub fn of_factor(&self, flow: &Flow, operator: OperatorId, factor: FactorId) -> ClassId {
         let (tensor, part) = parts(flow, operator, factor).next().expect("a factor that can be cut is in some operand");
         self.of_part(tensor, part)
+    }
+
+    /// The size of the global batch.
+    pub fn samples(&self) -> Option<u64> {
+        self.classes.iter().filter(|class| class.meaning == Meaning::Batch).map(|class| class.size).max()
+    }
+
+    /// How the batch can be taken in microbatches, or an operator that needs all of it at once.
+    pub fn batching(&self, flow: &Flow) -> Result<Batching, OperatorId> {
+        Batching::new(flow, |operator| {
+            let is_batch =
+                |&factor: &FactorId| self.classes[self.of_factor(flow, operator, factor)].meaning == Meaning::Batch;
+            flow.node(operator).refined.cuttable().find(is_batch)
+        })
     }
 
     /// What a summary calls a factor.

@@ -5,24 +5,28 @@ use std::time::Instant;
 
 use index_vec::{IndexVec, index_vec};
 use itertools::Itertools;
-use shardwise_cost::{Network, Shard};
+use shardwise_cost::{Machine, Shard};
 use shardwise_graph::{OperatorId, Source, TensorId};
 use shardwise_layout::{Axes, Collective, Cuts, Layout, Placement, Strategy};
-use shardwise_spmd::{Action, Buffer, Content, Flow, Holding, Node, Pass, Phase, Program, Step};
+use shardwise_spmd::{Action, Buffer, Content, Flow, Holding, Node, Phase, Program, Staging, Step, When};
 
-use crate::plan_file::{FORMAT, ModelFacts, OperatorPlan, ParameterPlan, Prediction, SearchFacts, Transfer};
+use crate::plan_file::{
+    FORMAT, ModelFacts, OperatorPlan, ParameterPlan, Pipeline, Prediction, SearchFacts, StageFigures, Transfer,
+};
 use crate::run::record;
 use crate::search::{Candidate, Found, Search, conflicts};
-use crate::{Method, Model, Plan, Shortfall};
+use crate::{Method, Model, Plan, Shortfall, floor, validation};
 
 pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant) -> Plan {
     let (flow, chosen) = (search.flow, &found.chosen);
     let (graph, mesh) = (flow.graph, &chosen.sharding.mesh);
     let operators = operators(search, chosen);
     let holdings = chosen.sharding.holdings.iter_enumerated().filter(|&(tensor, _)| flow.is_parameter(tensor));
-    let parameters =
-        holdings.filter_map(|(tensor, holding)| Some(parameter(flow, tensor, holding.as_ref()?))).collect_vec();
-    let network = Network::new(search.cluster, mesh);
+    let parameters = holdings
+        .filter_map(|(tensor, holding)| Some(parameter(flow, &chosen.sharding.staging, tensor, holding.as_ref()?)))
+        .collect_vec();
+    let (machine, program) = (Machine::new(search.cluster, mesh, chosen.stages, flow.job.software), &chosen.program);
+    let level = |level: usize| search.cluster.levels[level].name.clone();
     Plan {
         format: FORMAT,
         model: ModelFacts {
@@ -39,9 +43,15 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         recipe: found.recipe.map(|recipe| recipe.to_string()),
         pins: search.options.pins.iter().map(ToString::to_string).collect(),
         mesh: mesh.sizes().to_vec(),
-        axis_levels: (0..mesh.rank())
-            .map(|axis| search.cluster.levels[network.level(Axes::of(axis))].name.clone())
-            .collect(),
+        pipeline: Pipeline {
+            stages: chosen.stages.count,
+            interleave: (program.chunks / program.stages).into(),
+            microbatches: program.microbatches,
+            stage_axis: chosen.stages.axis,
+            level: (1..program.stages).map(|stage| machine.level_between(stage - 1, stage)).max().map(level),
+            scattered_axes: chosen.sharding.staging.scattered.iter().collect(),
+        },
+        axis_levels: (0..mesh.rank()).map(|axis| level(machine.level(Axes::of(axis)))).collect(),
         predicted: prediction(model, search, chosen),
         baselines: found.baselines.clone(),
         without_rule: graph.operators.iter().filter(|own| !own.op.has_rule()).map(|own| own.name.clone()).collect(),
@@ -61,14 +71,14 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
             minimised: search.options.objective,
             objective: chosen.objective,
             lower_bound: found.lower_bound,
-            meshes: if search.options.recipe.is_some() { 0 } else { found.meshes },
+            meshes: found.meshes,
             seconds: start.elapsed().as_secs_f64(),
         },
     }
 }
 
 fn prediction(model: &Model, search: &Search, chosen: &Candidate) -> Prediction {
-    let (flow, timing) = (search.flow, chosen.timing);
+    let (flow, timing) = (search.flow, &chosen.timing);
     let per_second = |count: u64| count as f64 / timing.step_seconds;
     let has_time = timing.step_seconds > 0.0;
     let flops: f64 = flow.node_ids.iter().map(|&node| model_flops(&flow.nodes[node])).sum();
@@ -77,13 +87,20 @@ fn prediction(model: &Model, search: &Search, chosen: &Candidate) -> Prediction 
         step_seconds: timing.step_seconds,
         compute_seconds: timing.compute_seconds,
         exposed_communication_seconds: timing.exposed_communication_seconds,
+        launch_seconds: timing.launch_seconds,
+        bubble_seconds: timing.bubble_seconds,
         communication_seconds: timing.communication_seconds,
+        floor_seconds: floor::seconds(flow, search.cluster),
         peak_bytes: chosen.peak.bytes,
         limit_bytes: search.limit,
         memory: chosen.peak.memory,
         samples_per_second: model.samples().filter(|_| has_time).map(per_second),
         tokens_per_second: model.tokens().filter(|_| has_time).map(per_second),
         mfu: if has_time { flops / peak_flops / timing.step_seconds } else { 0.0 },
+        stages: (timing.stage_seconds.iter().zip(&chosen.peak.stage_bytes))
+            .map(|(&busy_seconds, &peak_bytes)| StageFigures { busy_seconds, peak_bytes })
+            .collect(),
+        validation: validation::of(flow, search.cluster),
     }
 }
 
@@ -102,16 +119,19 @@ fn model_flops(node: &Node) -> f64 {
 fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
     let (flow, mesh) = (search.flow, &chosen.sharding.mesh);
     // Views and on-demand operators may run under several strategies; the first stands for them.
-    let mut strategies: IndexVec<OperatorId, Option<&Strategy>> = index_vec![None; flow.graph.operators.len()];
+    let (program, staging) = (&chosen.program, &chosen.sharding.staging);
+    let mut strategies: IndexVec<OperatorId, Option<(Strategy, u32)>> = index_vec![None; flow.graph.operators.len()];
     for step in &chosen.program.steps {
         if let Action::Call(call) = &step.action {
-            strategies[call.operator].get_or_insert(&call.strategy);
+            strategies[call.operator]
+                .get_or_insert_with(|| (Strategy(program.on_devices(&call.strategy.0)), step.chunk));
         }
     }
     let repeated = Strategy(Layout::repeated(mesh));
-    let describe = |(id, strategy): (OperatorId, &Option<&Strategy>)| {
-        let (own, refined, strategy) =
-            (&flow.graph.operators[id], &flow.node(id).refined, strategy.unwrap_or(&repeated));
+    let describe = |(id, strategy): (OperatorId, &Option<(Strategy, u32)>)| {
+        let (own, refined) = (&flow.graph.operators[id], &flow.node(id).refined);
+        let (strategy, chunk) =
+            strategy.as_ref().map_or((&repeated, staging.chunk_of(id)), |(own, chunk)| (own, *chunk));
         let cut = |&placement: &Placement| match placement {
             Placement::Cut { part, .. } => Some(search.classes.label(flow, id, part.into())),
             Placement::Partial => Some("partial sums".to_owned()),
@@ -122,7 +142,9 @@ fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
             name: own.name.clone(),
             kind: own.op.kind().to_owned(),
             scope: own.scope.clone(),
-            stage: 0,
+            stage: program.stage_of(chunk),
+            chunk,
+            recomputed: staging.recomputes(id),
             strategy: Cuts::new(refined.cut_counts(strategy, mesh), own.op.takes_list()),
             cuts: strategy.0.placements().iter().map(cut).collect(),
             inputs: (refined.inputs.iter().enumerate())
@@ -141,14 +163,21 @@ fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
     strategies.iter_enumerated().map(describe).collect()
 }
 
-fn parameter(flow: &Flow, tensor: TensorId, holding: &Holding) -> ParameterPlan {
+fn parameter(flow: &Flow, staging: &Staging, tensor: TensorId, holding: &Holding) -> ParameterPlan {
     let (shape, used, storage) = (&flow.shapes[tensor], &holding.used.value, &holding.storage);
     let gathered = storage.state.cut_axes() - used.cut_axes();
-    let is_kept = flow.roots[tensor].as_ref().is_some_and(|root| root.kept_by_consumer);
+    let root = flow.roots[tensor].as_ref().expect("a parameter is a root");
+    let is_kept = root.kept_by_consumer || staging.microbatches.is_some();
+    let chunks = root
+        .uses
+        .iter()
+        .map(|used| staging.chunk_of(used.operator))
+        .chain(root.is_output.then(|| staging.chunks() - 1));
     ParameterPlan {
         name: flow.graph.tensors[tensor].name.clone(),
         elements: shape.elements(),
         trainable: flow.elements[tensor].gradient,
+        stages: chunks.map(|chunk| chunk % staging.stages).sorted().dedup().collect(),
         used: shape.notation(used),
         rest: shape.notation(if is_kept { &storage.rest } else { &storage.state }),
         state: shape.notation(&storage.state),
@@ -161,32 +190,39 @@ fn transfers<'a>(flow: &'a Flow, program: &'a Program, step: &'a Step) -> impl I
     step.inputs.iter().zip(&step.outputs).filter_map(move |(&from, &to)| {
         let (from, to) = (&program.buffers[from], &program.buffers[to]);
         let (kind, axes, bytes) = match step.action {
-            Action::Move { kind, axes } => (kind.name(), axes, from.bytes),
+            Action::Move { axes, .. } if axes == program.microbatch_axis() => return None,
+            Action::Move { kind, axes } => (kind.name(), axes - program.microbatch_axis(), from.bytes),
+            Action::Send => ("send", Axes::NONE, from.bytes),
+            Action::Pool => ("pool", Axes::NONE, from.bytes),
             Action::Combine { combine, axes } => (Collective::combining(combine).name(), axes, from.bytes),
-            Action::Halo { operator, axes, pass } => {
-                let strategy = Strategy(if pass == Pass::Forward { to } else { from }.layout.clone());
-                ("halo", axes, Shard::new(flow.node(operator), &strategy, &program.mesh).halo()?.bytes)
-            }
+            Action::Halo { operator, axes, .. } => (
+                "halo",
+                axes,
+                Shard::new(flow.node(operator), &step.halo_strategy(program), &program.mesh).halo()?.bytes,
+            ),
             _ => return None,
         };
         let (tensor, [before, after]) = match (from.content, to.content) {
             (Content::Internal(operator), _) | (_, Content::Internal(operator)) => {
                 (&flow.graph.operators[operator].name, Default::default())
             }
-            (Content::Value(tensor) | Content::Gradient(tensor) | Content::Moments(tensor), _) => {
-                (&flow.graph.tensors[tensor].name, [from, to].map(|own| flow.shapes[tensor].notation(&own.layout)))
-            }
+            (Content::Value(tensor) | Content::Gradient(tensor) | Content::Moments(tensor), _) => (
+                &flow.graph.tensors[tensor].name,
+                [from, to].map(|own| flow.shapes[tensor].notation(&program.on_devices(&own.layout))),
+            ),
         };
         Some(Transfer {
             tensor: tensor.clone(),
             gradient: matches!(to.content, Content::Gradient(_)),
-            backward: step.phase == Phase::Backward,
+            backward: step.phase != Phase::Forward,
             kind: kind.to_owned(),
             axes: axes.iter().collect(),
             group_size: program.mesh.group_size(axes),
             bytes,
             from: before,
             to: after,
+            stage: program.stage_of(step.chunk),
+            times: if step.when == When::Each && step.phase != Phase::Optimizer { program.microbatches } else { 1 },
         })
     })
 }
@@ -211,6 +247,13 @@ pub(crate) fn shortfall(search: &Search, leanest: &Candidate) -> Shortfall {
         Source::Input { size_names } => Some(size_names.iter().flatten().cloned()),
         _ => None,
     });
+    let options = search.options;
+    let fixed = [
+        ("--mesh", options.mesh.is_some()),
+        ("--stages", options.stages.is_some()),
+        ("--microbatches", options.microbatches.is_some()),
+        ("--recompute", options.recompute.is_some()),
+    ];
     Shortfall {
         least_bytes: leanest.peak.bytes,
         limit_bytes: search.limit,
@@ -221,12 +264,12 @@ pub(crate) fn shortfall(search: &Search, leanest: &Candidate) -> Shortfall {
         sizes: size_names.flatten().unique().collect(),
         recipe: search.options.recipe,
         pins: search.options.pins.clone(),
-        is_mesh_fixed: search.options.mesh.is_some(),
+        fixed: fixed.into_iter().filter_map(|(name, is_given)| is_given.then_some(name)).collect(),
     }
 }
 
 /// An operator as users know it: by its module, if it has one.
-fn place(flow: &Flow, operator: OperatorId) -> String {
+pub(crate) fn place(flow: &Flow, operator: OperatorId) -> String {
     let own = &flow.graph.operators[operator];
     if own.scope.is_empty() { own.name.clone() } else { format!("{} in {}", own.op.kind(), own.scope) }
 }

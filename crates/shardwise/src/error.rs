@@ -52,5 +52,6 @@ pub struct Shortfall {
     /// The restrictions under which nothing fits.
     pub recipe: Option<Recipe>,
     pub pins: Vec<Pin>,
-    pub is_mesh_fixed: bool,
+    /// The options that narrow the search, as the command line names them.
+    pub fixed: Vec<&'static str>,
 }

@@ -13,6 +13,7 @@
 mod classes;
 mod describe;
 mod error;
+mod floor;
 mod model;
 pub mod op;
 mod options;
@@ -22,28 +23,33 @@ mod pinned;
 pub mod plan_file;
 pub mod problem_file;
 mod recipe;
+mod recompute;
 pub mod run;
 mod search;
+mod segments;
 mod space;
+mod validation;
 mod verify;
 
 use std::time::Instant;
 
-pub use shardwise_cost::{Cluster, Memory, Timing, parse_bytes};
+pub use shardwise_cost::{Cluster, Memory, Stages, Timing, parse_bytes};
 pub use shardwise_graph::{DType, Imbalance, Values};
 pub use shardwise_import::{Loss, Options as ModelOptions};
 pub use shardwise_layout::{Cuts, Mesh};
 use shardwise_spmd::Flow;
-pub use shardwise_spmd::{Job, Optimizer, Precision};
+pub use shardwise_spmd::{Job, Optimizer, Precision, Software};
 
 pub use crate::error::{Error, Shortfall};
 pub use crate::model::Model;
-pub use crate::options::{Method, Objective, Options};
+pub use crate::options::{Method, Objective, Options, Progress};
 pub use crate::pin::{Pin, PinError};
 use crate::pinned::Pinned;
 pub use crate::plan_file::Plan;
 pub use crate::recipe::{Recipe, RecipeError};
+pub use crate::recompute::Recompute;
 use crate::search::Search;
+pub use crate::validation::VALIDATED;
 pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
 
 /// Finds the fastest plan that fits, or prices the recipe in `options`.
@@ -52,7 +58,8 @@ pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
 pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan, Error> {
     let start = Instant::now();
     let (flow, pinned) = prepare(model, cluster, options)?;
-    let search = Search::new(&flow, &pinned, cluster, options);
+    let mut search = Search::new(&flow, &pinned, cluster, options);
+    search.has_outside_loss = model.has_outside_loss();
     let found = options.install(|| search.run())??;
     shardwise_spmd::check(&found.chosen.program, &flow)?;
     let plan = describe::plan(model, &search, &found, start);
@@ -64,7 +71,8 @@ pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan,
 fn prepare<'a>(model: &'a Model, cluster: &Cluster, options: &Options) -> Result<(Flow<'a>, Pinned), Error> {
     options.check(cluster)?;
     let pinned = Pinned::new(&model.graph, &options.pins, cluster.devices)?;
-    let flow = Flow::new(&model.graph, options.job, |operator| pinned.operators[operator].is_some());
+    let job = Job { software: cluster.device.version_of(options.job.software), ..options.job };
+    let flow = Flow::new(&model.graph, job, |operator| pinned.operators[operator].is_some());
     pinned.check(&flow, cluster.devices)?;
     Ok((flow, pinned))
 }

@@ -37,6 +37,11 @@ impl Model {
         sizes.filter_map(|(name, &size)| Some((name.clone().filter(is_plain)?, size))).collect()
     }
 
+    /// Whether it is a module that returns no loss.
+    pub(crate) fn has_outside_loss(&self) -> bool {
+        self.capture.is_some() && !self.graph.outputs.iter().any(|&output| self.graph.tensors[output].name == "loss")
+    }
+
     /// The global batch.
     pub fn samples(&self) -> Option<u64> {
         self.inputs().find_map(|(tensor, names)| tensor.ty.shape.get(batch_dimension(names)).copied())

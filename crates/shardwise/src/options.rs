@@ -1,13 +1,16 @@
 //! What the user asks of a plan.
 
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
+use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::space::MOST_AXES;
-use crate::{Cluster, Error, Job, Mesh, Pin, Recipe};
+use crate::{Cluster, Error, Job, Mesh, Pin, Recipe, Recompute};
 
 /// What the search minimises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,6 +36,27 @@ pub enum Method {
     Propagate,
 }
 
+/// How far a search has come, for another thread to show.
+#[derive(Debug, Default)]
+pub struct Progress {
+    done: AtomicU64,
+    due: AtomicU64,
+}
+
+impl Progress {
+    /// The trials that are done, and all that are known of so far.
+    pub fn read(&self) -> (u64, u64) {
+        (self.done.load(Relaxed), self.due.load(Relaxed))
+    }
+
+    /// Does some work on each item, in parallel.
+    pub(crate) fn map<T: Send, U: Send>(&self, items: Vec<T>, work: impl Fn(T) -> U + Sync) -> Vec<U> {
+        self.due.fetch_add(items.len() as u64, Relaxed);
+        let results = items.into_par_iter().with_max_len(1).map(&work);
+        results.inspect(|_| _ = self.done.fetch_add(1, Relaxed)).collect()
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Options {
     pub job: Job,
@@ -40,8 +64,13 @@ pub struct Options {
     pub search: Method,
     /// The limit per device. The default is the device's memory less its reserve.
     pub memory_bytes: Option<u64>,
-    /// Fixes the mesh.
+    /// Fixes the mesh inside a stage.
     pub mesh: Option<Mesh>,
+    /// Fix how many of these there are.
+    pub stages: Option<NonZeroU64>,
+    pub microbatches: Option<NonZeroU64>,
+    /// The most that a search may recompute. The default is all.
+    pub recompute: Option<Recompute>,
     /// Prices this layout in place of a search.
     pub recipe: Option<Recipe>,
     /// Where two match the same thing, the later one holds. They overrule a recipe.
@@ -52,6 +81,7 @@ pub struct Options {
     pub deadline: Option<Instant>,
     /// Where to write the chosen mesh's problem.
     pub emit_problem: Option<PathBuf>,
+    pub progress: Arc<Progress>,
 }
 
 impl Options {
@@ -59,18 +89,33 @@ impl Options {
         self.memory_bytes.unwrap_or(cluster.device.memory_bytes.saturating_sub(cluster.device.reserve_bytes))
     }
 
+    /// The number of stages, if anything fixes it.
+    pub(crate) fn fixed_stages(&self, cluster: &Cluster) -> Option<u64> {
+        let by_mesh = self.mesh.as_ref().map(|mesh| cluster.devices / mesh.devices());
+        self.stages.map(NonZeroU64::get).or(self.recipe.map(|recipe| recipe.pp)).or(by_mesh)
+    }
+
     pub(crate) fn check(&self, cluster: &Cluster) -> Result<(), Error> {
         let devices = cluster.devices;
         let refuse = |message| Err(Error::Options(message));
+        let stages = self.fixed_stages(cluster).unwrap_or(1).max(1);
         match (&self.mesh, &self.recipe) {
             (_, Some(recipe)) if self.search != Method::Exact => refuse(format!(
                 "the recipe {recipe} is priced in place of a search: leave out either the recipe or the search"
             )),
+            (_, Some(recipe)) if self.stages.or(self.microbatches).is_some() || self.recompute.is_some() => {
+                refuse(format!(
+                    "the recipe {recipe} says all that is priced: put stages, microbatches and recomputation in it, as pp, microbatch and recompute"
+                ))
+            }
+            (_, None) if !devices.is_multiple_of(stages) && self.stages.is_some() => refuse(format!(
+                "{devices} devices cannot make {stages} equal stages: give a number that divides {devices}"
+            )),
             _ if self.search == Method::Propagate && self.pins.is_empty() => refuse(format!(
                 "the propagate search completes a plan from pins, and there are none: give some, as in --pin '*.up_proj=[[{devices},1,1],[1,1]]', or use the exact search"
             )),
-            (Some(mesh), _) if mesh.devices() != devices => refuse(format!(
-                "the mesh {mesh} has {} devices but the cluster has {devices}: give sizes that multiply to {devices}",
+            (Some(mesh), None) if mesh.devices().saturating_mul(stages) != devices => refuse(format!(
+                "the mesh {mesh} has {} devices but the cluster has {devices}: give sizes that multiply to {devices}, or to the devices of one stage",
                 mesh.devices()
             )),
             (Some(mesh), _) if mesh.live_axes().len() > MOST_AXES => refuse(format!(
@@ -85,7 +130,7 @@ impl Options {
                     false => String::new(),
                 };
                 refuse(format!(
-                    "the recipe {recipe} is for {} devices but the cluster has {devices}: dp, fsdp and tp must multiply to {devices}{cure}",
+                    "the recipe {recipe} is for {} devices but the cluster has {devices}: dp, fsdp, cp, tp and pp must multiply to {devices}{cure}",
                     recipe.devices()
                 ))
             }

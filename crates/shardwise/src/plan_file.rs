@@ -19,7 +19,10 @@ pub struct Plan {
     /// The recipe that was asked for, or a baseline that simulated faster than all that the search found.
     pub recipe: Option<String>,
     pub pins: Vec<String>,
+    /// That of one stage.
     pub mesh: Vec<u64>,
+    #[serde(default)]
+    pub pipeline: Pipeline,
     /// For each axis, the outermost level of the cluster that it crosses.
     pub axis_levels: Vec<String>,
     pub predicted: Prediction,
@@ -41,6 +44,26 @@ pub struct Plan {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pipeline {
+    pub stages: u64,
+    /// The chunks of each stage. With 1 the schedule is 1F1B, and with more it is interleaved 1F1B.
+    pub interleave: u64,
+    pub microbatches: u64,
+    /// In the order of the ranks, the stages are an axis that comes before this one of the mesh.
+    pub stage_axis: usize,
+    /// The outermost level of the cluster between two neighbouring stages, if there are two.
+    pub level: Option<String>,
+    /// Devices that hold the same along these axes each send a piece to the next stage, which gathers the pieces.
+    pub scattered_axes: Vec<usize>,
+}
+
+impl Default for Pipeline {
+    fn default() -> Self {
+        Self { stages: 1, interleave: 1, microbatches: 1, stage_axis: 0, level: None, scattered_axes: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModelFacts {
     pub name: String,
     pub sizes: BTreeMap<String, u64>,
@@ -59,7 +82,14 @@ pub struct Prediction {
     pub step_seconds: f64,
     pub compute_seconds: f64,
     pub exposed_communication_seconds: f64,
+    #[serde(default)]
+    pub launch_seconds: f64,
+    #[serde(default)]
+    pub bubble_seconds: f64,
     pub communication_seconds: f64,
+    /// The step if all kernels were shared evenly, and nothing else took time.
+    #[serde(default)]
+    pub floor_seconds: f64,
     pub peak_bytes: u64,
     pub limit_bytes: u64,
     pub memory: Memory,
@@ -67,6 +97,25 @@ pub struct Prediction {
     pub tokens_per_second: Option<f64>,
     /// The model's own FLOPs as a share of what the cluster could do in the step.
     pub mfu: f64,
+    #[serde(default)]
+    pub stages: Vec<StageFigures>,
+    /// `None` where no published run is like this job.
+    #[serde(default)]
+    pub validation: Option<Validation>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StageFigures {
+    /// The step less this stage's bubble.
+    pub busy_seconds: f64,
+    pub peak_bytes: u64,
+}
+
+/// How well the step times of published runs of this kind are predicted.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Validation {
+    pub runs: u64,
+    pub mean_error: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,6 +169,12 @@ pub struct OperatorPlan {
     pub kind: String,
     pub scope: String,
     pub stage: u32,
+    /// The stages take the chunks in turn.
+    #[serde(default)]
+    pub chunk: u32,
+    /// Its results are not kept, and it runs again if the backward pass needs one.
+    #[serde(default)]
+    pub recomputed: bool,
     /// For each input, into how many pieces each dimension is cut.
     pub strategy: Cuts,
     /// What each mesh axis cuts, in words. `None` where the work is repeated.
@@ -137,6 +192,9 @@ pub struct ParameterPlan {
     pub name: String,
     pub elements: u64,
     pub trainable: bool,
+    /// Each of them stores it.
+    #[serde(default = "first_stage")]
+    pub stages: Vec<u32>,
     /// Its layout in use, between the forward and the backward pass, and between steps.
     pub used: String,
     pub rest: String,
@@ -167,7 +225,7 @@ pub struct HoldingPlan {
     pub whole_gradient: bool,
 }
 
-/// One hop of a route, or an operator's exchange of statistics or of a halo, which has no layouts.
+/// One hop of a route, a send to another stage, or an operator's exchange of statistics or of a halo, which has no layouts.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transfer {
     pub tensor: String,
@@ -180,6 +238,19 @@ pub struct Transfer {
     pub bytes: u64,
     pub from: String,
     pub to: String,
+    #[serde(default)]
+    pub stage: u32,
+    /// In each step: once, or for each microbatch.
+    #[serde(default = "once")]
+    pub times: u64,
+}
+
+fn first_stage() -> Vec<u32> {
+    vec![0]
+}
+
+fn once() -> u64 {
+    1
 }
 
 impl Plan {

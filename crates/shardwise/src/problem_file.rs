@@ -25,7 +25,7 @@ pub fn solve(instance: &Instance, threads: Option<NonZeroUsize>, watch: Watch) -
 /// Writes the problem that the plan's objective and lower bound are about, if the options ask for it.
 pub(crate) fn emit(search: &Search, found: &Found) -> Result<(), Error> {
     let Some(path) = &search.options.emit_problem else { return Ok(()) };
-    let problem = search.space(&found.chosen.sharding.mesh, found.recipe, true).problem();
+    let problem = search.problem_of(&found.chosen);
     output::stream(path, |file| {
         let mut file = BufWriter::new(file);
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {

@@ -6,26 +6,44 @@ use std::str::FromStr;
 use itertools::Itertools;
 use shardwise_layout::{Mesh, Placement};
 
+use crate::Recompute;
 use crate::classes::Meaning;
 use crate::space::Cuttable;
 
-/// Data parallel over `dp` times `fsdp` replicas, each tensor parallel over `tp` neighbouring devices.
+/// `pp` stages, each data parallel over `dp` times `fsdp` replicas, each of which cuts the sequence `cp` ways and is tensor
+/// parallel over `tp` neighbouring devices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Recipe {
     pub dp: u64,
     pub fsdp: u64,
+    pub cp: u64,
     pub tp: u64,
+    pub pp: u64,
     /// The ZeRO stage of the `fsdp` replicas or, with none, of the `dp` replicas. 1 cuts the optimizer's state, 2 also
-    /// the gradients, 3 also the weights. The default is 3 for `fsdp` and 0 for `dp`.
+    /// the gradients, 3 also the weights. The default is 3 for `fsdp` and 0 for `dp`. It holds along `cp` too.
     pub zero: Option<u8>,
     /// Between tensor-parallel blocks the sequence is cut, not repeated.
     pub sp: bool,
+    /// The samples that a replica takes at a time. The default is all its own, or 1 in a pipeline.
+    pub microbatch: Option<u64>,
+    /// The chunks of each stage.
+    pub interleave: u64,
+    pub recompute: Recompute,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AxisUse {
-    Data { zero: u8 },
+    Data { zero: Zero },
+    Context { zero: Zero },
     Tensor { sequence: bool },
+}
+
+/// How parameters are stored along an axis that repeats them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Zero {
+    /// As the solver likes, each on its own.
+    Free,
+    Stage(u8),
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
@@ -34,20 +52,32 @@ pub struct RecipeError(String);
 
 impl Default for Recipe {
     fn default() -> Self {
-        Self { dp: 1, fsdp: 1, tp: 1, zero: None, sp: false }
+        let (microbatch, recompute) = (None, Recompute::None);
+        Self { dp: 1, fsdp: 1, cp: 1, tp: 1, pp: 1, zero: None, sp: false, microbatch, interleave: 1, recompute }
     }
 }
 
 impl Recipe {
     pub fn devices(&self) -> u64 {
-        self.dp.saturating_mul(self.fsdp).saturating_mul(self.tp)
+        [self.dp, self.fsdp, self.cp, self.tp, self.pp].into_iter().fold(1, u64::saturating_mul)
+    }
+
+    /// How many microbatches a global batch makes.
+    pub fn microbatches(&self, samples: u64) -> u64 {
+        let size = self.microbatch.or((self.pp > 1).then_some(1));
+        size.map_or(1, |size| samples.div_ceil(size.saturating_mul(self.dp).saturating_mul(self.fsdp)).max(1))
     }
 
     /// Outermost first, with no group of one.
     fn groups(&self) -> impl Iterator<Item = (u64, AxisUse)> {
-        let (dp, fsdp) = if self.fsdp > 1 { (0, self.zero.unwrap_or(3)) } else { (self.zero.unwrap_or(0), 0) };
-        let data = [(self.dp, AxisUse::Data { zero: dp }), (self.fsdp, AxisUse::Data { zero: fsdp })];
-        data.into_iter().chain([(self.tp, AxisUse::Tensor { sequence: self.sp })]).filter(|&(size, _)| size > 1)
+        let zero = Zero::Stage(self.zero.unwrap_or(if self.fsdp > 1 { 3 } else { 0 }));
+        let groups = [
+            (self.dp, AxisUse::Data { zero: if self.fsdp > 1 { Zero::Stage(0) } else { zero } }),
+            (self.fsdp, AxisUse::Data { zero }),
+            (self.cp, AxisUse::Context { zero }),
+            (self.tp, AxisUse::Tensor { sequence: self.sp }),
+        ];
+        groups.into_iter().filter(|&(size, _)| size > 1)
     }
 
     /// An axis for each group.
@@ -56,10 +86,10 @@ impl Recipe {
         Mesh::new(sizes.collect_vec()).expect("a recipe is checked against the cluster's size first")
     }
 
-    /// What each axis is for, if the groups are made of whole axes.
+    /// What each axis of a stage's mesh is for, if the groups are made of whole axes.
     pub(crate) fn on(&self, mesh: &Mesh) -> Option<Vec<AxisUse>> {
         let mut groups = self.groups();
-        let (mut left, mut current) = (1, AxisUse::Data { zero: 0 });
+        let (mut left, mut current) = (1, AxisUse::Data { zero: Zero::Stage(0) });
         let use_of = |&size: &u64| {
             if left == 1 && size > 1 {
                 (left, current) = groups.next()?;
@@ -67,19 +97,36 @@ impl Recipe {
             left = left.is_multiple_of(size).then_some(left / size)?;
             Some(current)
         };
-        mesh.sizes().iter().map(use_of).collect()
+        mesh.sizes().iter().map(use_of).collect::<Option<_>>().filter(|_| mesh.devices() == self.devices() / self.pp)
     }
 }
 
 impl AxisUse {
+    pub fn zero(self) -> Option<Zero> {
+        match self {
+            Self::Data { zero } | Self::Context { zero } => Some(zero),
+            Self::Tensor { .. } => None,
+        }
+    }
+
+    pub fn with_free_storage(mut self) -> Self {
+        if let Self::Data { zero } | Self::Context { zero } = &mut self {
+            *zero = Zero::Free;
+        }
+        self
+    }
     /// What an operator with these factors may do on the axis.
-    pub fn for_operator(self, factors: &[Cuttable]) -> Vec<Placement> {
+    pub fn for_operator(self, factors: &[Cuttable], mixes_positions: bool) -> Vec<Placement> {
         let cuts = |wanted: &dyn Fn(&Cuttable) -> bool| {
             factors.iter().filter(|own| wanted(own)).map(|own| Placement::cut(own.id)).collect_vec()
         };
         let meaning = |meaning| cuts(&|own| own.meaning == meaning);
         let required = match self {
             Self::Data { .. } => meaning(Meaning::Batch),
+
+            // Attention gathers its keys, or trades the sequence for the heads.
+            Self::Context { .. } if mixes_positions => [meaning(Meaning::Position), meaning(Meaning::Other)].concat(),
+            Self::Context { .. } => meaning(Meaning::Position),
             Self::Tensor { .. } if factors.iter().any(|own| own.in_weight) => cuts(&|own| own.in_weight),
             Self::Tensor { sequence: true } if !meaning(Meaning::Residual).is_empty() => meaning(Meaning::Position),
             Self::Tensor { .. } => return [vec![Placement::Repeated], meaning(Meaning::Other)].concat(),
@@ -91,6 +138,7 @@ impl AxisUse {
     pub fn for_tensor(self, parts: &[Cuttable], is_parameter: bool) -> Vec<Cuttable> {
         let allowed = |own: &&Cuttable| match (self, own.meaning) {
             (Self::Data { .. }, meaning) => meaning == Meaning::Batch,
+            (Self::Context { .. }, meaning) => meaning == Meaning::Position,
             (Self::Tensor { .. }, Meaning::Batch) => false,
             (Self::Tensor { sequence }, Meaning::Position) => sequence,
             (Self::Tensor { .. }, Meaning::Residual) => is_parameter,
@@ -119,16 +167,31 @@ impl FromStr for Recipe {
                 _ if seen.contains(&key) => return Err(fail("the key is given twice; keep one")),
                 "dp" => recipe.dp = count()?,
                 "fsdp" => recipe.fsdp = count()?,
+                "cp" => recipe.cp = count()?,
                 "tp" => recipe.tp = count()?,
+                "pp" => recipe.pp = count()?,
+                "microbatch" => recipe.microbatch = Some(within(1..=u64::MAX, "give a number of samples, 1 or more")?),
+                "interleave" => recipe.interleave = within(1..=u64::MAX, "give the chunks of each stage, 1 or more")?,
+                "recompute" => {
+                    let named = Recompute::ALL.into_iter().find(|own| own.name() == value.trim());
+                    recipe.recompute = named.ok_or_else(|| fail("recompute is none, selective or full"))?;
+                }
                 "zero" => recipe.zero = Some(within(0..=3, "the ZeRO stages are 0, 1, 2 and 3")? as u8),
                 "sp" => recipe.sp = within(0..=1, "sp is 0 or 1")? == 1,
-                _ => return Err(fail("the keys are dp, fsdp, tp, zero and sp")),
+                _ => {
+                    return Err(fail(
+                        "the keys are dp, fsdp, cp, tp, pp, zero, sp, microbatch, interleave and recompute",
+                    ));
+                }
             }
             seen.push(key);
         }
         match recipe {
             _ if seen.is_empty() => Err(RecipeError("the recipe is empty: write one such as fsdp=8,tp=8".into())),
             Self { fsdp: 2.., zero: Some(0), .. } => Err(RecipeError("fsdp with zero=0 cuts nothing: use dp".into())),
+            Self { pp: 1, interleave: 2.., .. } => {
+                Err(RecipeError("interleave is for pipelines: add pp, or leave it out".into()))
+            }
             _ => Ok(recipe),
         }
     }
@@ -139,14 +202,16 @@ impl fmt::Display for Recipe {
         let items = [
             (self.dp > 1 || self.devices() == 1).then_some(("dp", self.dp)),
             (self.fsdp > 1).then_some(("fsdp", self.fsdp)),
+            (self.cp > 1).then_some(("cp", self.cp)),
             (self.tp > 1).then_some(("tp", self.tp)),
+            (self.pp > 1).then_some(("pp", self.pp)),
             self.zero.map(|zero| ("zero", zero.into())),
             self.sp.then_some(("sp", 1)),
+            self.microbatch.map(|size| ("microbatch", size)),
+            (self.interleave > 1).then_some(("interleave", self.interleave)),
         ];
-        write!(
-            f,
-            "{}",
-            items.into_iter().flatten().format_with(",", |(key, value), f| f(&format_args!("{key}={value}")))
-        )
+        let items = items.into_iter().flatten().map(|(key, value)| format!("{key}={value}"));
+        let recompute = (self.recompute != Recompute::None).then(|| format!("recompute={}", self.recompute.name()));
+        write!(f, "{}", items.chain(recompute).format(","))
     }
 }

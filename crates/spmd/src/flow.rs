@@ -42,6 +42,7 @@ pub struct Root {
 /// A tensor's root, and which of the root's parts each of its own is.
 type View = (TensorId, SmallVec<[PartId; 8]>);
 
+#[derive(Clone)]
 pub struct Flow<'a> {
     pub graph: &'a Graph,
     pub job: Job,
@@ -111,7 +112,8 @@ impl<'a> Flow<'a> {
             let inputs: Vec<_> = operator.inputs.iter().zip(&refined.rule.inputs).map(input).collect();
             let id = known.entry((Arc::as_ptr(refined), inputs, outputs)).or_insert_with_key(|(_, inputs, outputs)| {
                 let refined = refined.keeping_rows_in(inputs.first().map_or(DType::F32, |first| first.dtype));
-                self.nodes.push(Node { refined, inputs: inputs.clone(), outputs: outputs.clone() })
+                let node = Node { refined, inputs: inputs.clone(), outputs: outputs.clone() };
+                self.nodes.push(if self.job.software.fuses_attention() { node } else { node.unfused() })
             });
             self.node_ids.push(*id);
         }

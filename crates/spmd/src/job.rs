@@ -42,10 +42,57 @@ impl Precision {
     }
 }
 
+/// Whose kernels and overheads a prediction assumes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Software {
+    #[default]
+    TorchEager,
+    TorchCompile,
+    /// Whichever of the next two was measured on the device.
+    Megatron,
+    /// With Transformer Engine.
+    MegatronCore,
+    /// Before flash attention and overlapped gradient sums.
+    #[serde(rename = "megatron-2022")]
+    Megatron2022,
+}
+
+impl Software {
+    pub const ALL: [Self; 5] =
+        [Self::TorchEager, Self::TorchCompile, Self::Megatron, Self::MegatronCore, Self::Megatron2022];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TorchEager => "torch-eager",
+            Self::TorchCompile => "torch-compile",
+            Self::Megatron => "megatron",
+            Self::MegatronCore => "megatron-core",
+            Self::Megatron2022 => "megatron-2022",
+        }
+    }
+
+    /// Megatron sums gradients within their own buffer, and runs all of a recomputed stretch again, needed or not.
+    pub fn is_megatron(self) -> bool {
+        !matches!(self, Self::TorchEager | Self::TorchCompile)
+    }
+
+    pub fn fuses_attention(self) -> bool {
+        self != Self::Megatron2022
+    }
+
+    /// What lies between two element-wise operators is not kept.
+    pub fn fuses_elementwise(self) -> bool {
+        self != Self::TorchEager
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Job {
     /// The forward pass alone, in place of a training step.
     pub inference: bool,
     pub optimizer: Optimizer,
     pub precision: Precision,
+    #[serde(default)]
+    pub software: Software,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use itertools::Itertools;
-use shardwise_graph::{Combine, DType, Kept, Leg};
+use shardwise_graph::{Combine, DType, Keep, Kept, Leg};
 use shardwise_layout::{Mesh, RefinedRule, Strategy};
 
 use crate::Pass;
@@ -38,6 +38,22 @@ pub struct Node {
 impl Node {
     pub fn has_backward(&self) -> bool {
         self.inputs.iter().any(|input| input.gradient)
+    }
+
+    /// Run as separate kernels, it computes all its scores, and keeps them twice, with a mask, in place of making them again.
+    pub(crate) fn unfused(mut self) -> Self {
+        if !self.refined.rule.scores.is_empty() {
+            let rule = &mut Arc::make_mut(&mut self.refined).rule;
+            for product in &mut rule.products {
+                product.triangle = None;
+                product.again_for.drain(..product.again_for.len().saturating_sub(2));
+            }
+            for dtype in [DType::F32, DType::Bool] {
+                let what = Kept::Extra { factors: rule.scores.clone(), dtype };
+                rule.keeps.push(Keep { what, for_inputs: Vec::from_iter(0..self.inputs.len()) });
+            }
+        }
+        self
     }
 
     /// Whether any of these inputs needs a gradient.

@@ -1,4 +1,4 @@
-//! The steps of one device. Every device runs the same ones on its own shards.
+//! The steps of one microbatch. Every device runs those of its stage's chunks, on its own shards.
 
 use index_vec::IndexVec;
 use shardwise_graph::{Combine, DType, Graph, OperatorId, TensorId};
@@ -11,8 +11,14 @@ index_vec::define_index_type! {
 
 #[derive(Clone, Debug)]
 pub struct Program {
+    /// That of one stage. With several microbatches, they are one more axis at its end.
     pub mesh: Mesh,
+    pub microbatches: u64,
+    /// They take the chunks in turn.
+    pub stages: u32,
+    pub chunks: u32,
     pub buffers: IndexVec<BufferId, Buffer>,
+    /// Each chunk's forward pass, then their backward passes from the last, then the optimizer.
     pub steps: Vec<Step>,
 }
 
@@ -39,6 +45,7 @@ pub struct Buffer {
     pub home: BufferId,
     /// Its memory is held for the whole step.
     pub resident: bool,
+    pub chunk: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -95,6 +102,12 @@ pub enum Action {
     Cast,
     /// Sums two terms of a gradient.
     Add,
+    /// Adds each input to the running total at the same place, in that total's type: an all-reduce along the microbatches.
+    Accumulate,
+    /// Hands a value to the next chunk or a gradient to the one before, each device to its counterpart.
+    Send,
+    /// Sums the gradients that several chunks have of one parameter, for all of them.
+    Pool,
     /// Hands a graph output to the user.
     Emit,
     /// Takes the gradient that arrives at a graph output.
@@ -105,14 +118,42 @@ pub enum Action {
     Update,
 }
 
+/// In which microbatches a step runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Each,
+    First,
+    Last,
+}
+
 #[derive(Clone, Debug)]
 pub struct Step {
     pub phase: Phase,
+    pub chunk: u32,
+    pub when: When,
+    /// The planned operator for which it is done.
+    pub serves: OperatorId,
     pub action: Action,
     pub inputs: SmallVec<[BufferId; 4]>,
     pub outputs: SmallVec<[BufferId; 4]>,
     /// Later steps go on while it runs, until one needs its outputs.
     pub background: bool,
+}
+
+impl Program {
+    /// The axis along which the microbatches lie, or none.
+    pub fn microbatch_axis(&self) -> Axes {
+        if self.microbatches > 1 { Axes::of(self.mesh.rank() - 1) } else { Axes::NONE }
+    }
+
+    /// A layout within one microbatch.
+    pub fn on_devices(&self, layout: &Layout) -> Layout {
+        if self.microbatches > 1 { layout.without_last_axis().0 } else { layout.clone() }
+    }
+
+    pub fn stage_of(&self, chunk: u32) -> u32 {
+        chunk % self.stages
+    }
 }
 
 impl Content {
@@ -127,6 +168,20 @@ impl Content {
 }
 
 impl Step {
+    /// The steps of one chunk's pass share it, and it rises through the program.
+    pub fn pass_order(&self) -> (Phase, u32) {
+        match self.phase {
+            Phase::Forward => (self.phase, self.chunk),
+            Phase::Backward => (self.phase, u32::MAX - self.chunk),
+            Phase::Optimizer => (self.phase, 0),
+        }
+    }
+
+    /// The strategy of the operator whose halo this step exchanges.
+    pub fn halo_strategy(&self, program: &Program) -> Strategy {
+        let is_forward = matches!(self.action, Action::Halo { pass: Pass::Forward, .. });
+        Strategy(program.buffers[if is_forward { self.outputs[0] } else { self.inputs[0] }].layout.clone())
+    }
     pub(crate) fn describe(&self, program: &Program, graph: &Graph) -> String {
         let action = match &self.action {
             Action::Call(call) => {

@@ -7,7 +7,7 @@ use rand::seq::{IndexedRandom, SliceRandom};
 use shardwise_graph::{OperatorId, TensorId};
 use shardwise_layout::{Axes, Layout, Layouts, Mesh, PartId, Placement, RefinedRule, Shape, Strategy};
 
-use crate::{Flow, Holding, Root, Sharding, Storage};
+use crate::{Flow, Holding, Root, Sharding, Staging, Storage};
 
 /// Any valid sharding. Each strategy is one for which `allowed` holds; an operator that is allowed none repeats its work.
 pub fn random_sharding(
@@ -20,7 +20,8 @@ pub fn random_sharding(
     for operator in flow.planned() {
         strategies[operator] = Some(strategy(&flow.node(operator).refined, mesh, rng, |own| allowed(operator, own)));
     }
-    let mut sharding = Sharding { mesh: mesh.clone(), strategies, holdings: index_vec![None; flow.roots.len()] };
+    let holdings = index_vec![None; flow.roots.len()];
+    let mut sharding = Sharding { mesh: mesh.clone(), strategies, holdings, staging: Staging::default() };
     for (tensor, root) in flow.roots.iter_enumerated() {
         if let Some(root) = root.as_ref().filter(|root| root.is_output || !root.uses.is_empty()) {
             sharding.holdings[tensor] = Some(holding(flow, &sharding, tensor, root, rng));

@@ -4,7 +4,7 @@ use index_vec::IndexVec;
 use shardwise_graph::{OperatorId, TensorId};
 use shardwise_layout::{Layout, Layouts, Mesh, PartId, Strategy};
 
-use crate::Element;
+use crate::{Element, Staging};
 
 #[derive(Clone, Debug)]
 pub struct Sharding {
@@ -13,6 +13,7 @@ pub struct Sharding {
     pub strategies: IndexVec<OperatorId, Option<Strategy>>,
     /// For each root that is used.
     pub holdings: IndexVec<TensorId, Option<Holding>>,
+    pub staging: Staging,
 }
 
 /// The one copy of a tensor that its consumers read, and into which their gradients are summed.
@@ -30,7 +31,7 @@ pub struct Storage {
     pub rest: Layout,
     /// Between steps: a parameter's stored value, its gradient and the optimizer's state.
     pub state: Layout,
-    /// The gradient also has a buffer of its own before it is cut, as in ZeRO's first stage.
+    /// The gradient also has a buffer of its own before it is cut, as in ZeRO's first stage. Microbatches add to that one.
     pub whole_gradient: bool,
 }
 

@@ -97,15 +97,17 @@ fn bad_input_gets_one_message_and_leaves_the_output_file_alone() {
 #[test]
 fn when_nothing_fits_it_names_a_limit_that_does() {
     let job = "examples/decoder-1b.toml --cluster h100:4 --dim batch=16 --dim seq=2048";
-    let outcome = plan(&format!("{job} --memory 4GiB"));
-    assert_eq!((outcome.status, outcome.out.as_str()), (3, ""));
-    for words in
-        ["least memory", "over the limit of 4.00 GiB", "activations", "embed_tokens", "more devices", "--dim batch=N"]
-    {
-        assert!(outcome.error.contains(words), "{}", outcome.error);
+    let plain = format!("{job} --stages 1 --microbatches 1 --recompute none");
+    for (job, cures) in [(job, ["--freeze", "--optimizer sgd"]), (&plain, ["--dim batch=N", "leave out --stages"])] {
+        let outcome = plan(&format!("{job} --memory 4GiB"));
+        assert_eq!((outcome.status, outcome.out.as_str()), (3, ""));
+        let facts = ["least memory", "over the limit of 4.00 GiB", "activations", "embed_tokens", "more devices"];
+        for words in facts.iter().chain(&cures) {
+            assert!(outcome.error.contains(words), "{}", outcome.error);
+        }
+        let (_, enough) = outcome.error.rsplit_once("--memory ").unwrap();
+        assert_eq!(plan(&format!("{job} --memory {enough}")).status, 0);
     }
-    let (_, enough) = outcome.error.rsplit_once("--memory ").unwrap();
-    assert_eq!(plan(&format!("{job} --memory {enough}")).status, 0);
 }
 
 #[test]

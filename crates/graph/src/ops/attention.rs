@@ -96,6 +96,7 @@ impl Family for Attention {
         all.iter().for_each(|&input| rule.keep(Kept::Input(input), &all));
         rule.keep(Kept::Output(0), &all);
         rule.keep_extra(&rows, DType::F32, &all);
+        rule.scores = factors_of(&scores);
     }
 }
 

@@ -46,10 +46,13 @@ impl Leg {
     }
 }
 
+use crate::{Software, Stages};
+
 impl Operator {
     pub(super) fn answer(&self, cluster: &Cluster, strategy: &Cuts, placed: &Placed, rank: u64) -> Answer {
         let (mesh, shard) = (&placed.mesh, Shard::new(&self.node, &placed.strategy, &placed.mesh));
-        let (machine, lookup) = (Machine::new(cluster, mesh), self.lookup(placed, &shard, rank));
+        let (machine, lookup) =
+            (Machine::new(cluster, mesh, Stages::ONE, Software::default()), self.lookup(placed, &shard, rank));
         let run = Run { operator: self, placed, machine, shard, lookup };
         let (collectives, kept) = (run.forward(), run.kept());
         let (activations, parameters) = run.backward();
@@ -82,7 +85,7 @@ impl Run<'_> {
     /// `volume` is what the collective is priced by, which includes the padding of uneven shards.
     fn exchange(&self, collective: Collective, axes: Axes, bytes: u64, volume: u64, carries: String) -> Exchange {
         let (kind, group_size) = (collective.name(), self.placed.mesh.group_size(axes));
-        let seconds = self.machine.network.seconds(collective, axes, volume as f64);
+        let seconds = self.machine.collective_seconds(collective, axes, volume as f64);
         Exchange { kind, group_size, bytes, axes: axes.iter().collect(), carries, seconds }
     }
 
@@ -236,8 +239,9 @@ impl Run<'_> {
             back.bytes += bytes as f64 - self.shard.input_bytes[0] as f64;
         }
         let rounds = self.statistics(Pass::Forward).len() + self.statistics(Pass::Backward).len();
-        let rounds = (0..rounds).map(|_| self.shard.round_work());
-        let compute: f64 = [ahead, back].into_iter().chain(rounds).map(|work| device.seconds(&work)).sum();
+        let rounds = (0..rounds).map(|_| (Pass::Forward, self.shard.round_work()));
+        let passes = [(Pass::Forward, ahead), (Pass::Backward, back)].into_iter().chain(rounds);
+        let compute: f64 = passes.map(|(pass, work)| self.machine.call_seconds(&self.shard, pass, work)).sum();
         let communication: f64 = forward.iter().chain(others).chain(parameters).map(|exchange| exchange.seconds).sum();
         let host_link_bytes = self.host_link_bytes();
         let slices = (0..self.placed.inputs.len()).map(|input| self.held_bytes(input) as f64).sum();

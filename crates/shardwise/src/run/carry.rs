@@ -68,7 +68,7 @@ pub(super) fn sharding(plan: &Plan, flow: &Flow, mesh: &Mesh) -> Result<Sharding
         }
         strategies[id] = Some(strategy);
     }
-    Ok(Sharding { mesh: mesh.clone(), strategies, holdings })
+    Ok(Sharding { mesh: mesh.clone(), strategies, holdings, staging: Default::default() })
 }
 
 fn held_as(layout: Layout) -> Holding {

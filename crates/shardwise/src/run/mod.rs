@@ -24,7 +24,7 @@ use self::routes::Routes;
 pub use self::shard::{Cargo, Pieces, Region, Stretch};
 pub use self::step::{Block, Call, Operand, Step, Work};
 use crate::plan_file::InputPlan;
-use crate::{Error, Mesh, Plan};
+use crate::{Error, Mesh, Plan, Stages};
 
 /// One rank of a plan.
 pub struct Rank<'a> {
@@ -41,6 +41,9 @@ fn parse(text: &str, mesh: &Mesh) -> Result<(Shape, Layout), Error> {
 impl<'a> Rank<'a> {
     pub fn new(plan: &'a Plan, rank: u64, world_size: u64) -> Result<Self, Error> {
         let mesh = Mesh::new(&*plan.mesh).map_err(|cause| Error::Options(cause.to_string()))?;
+        if plan.pipeline != Default::default() || plan.operators.iter().any(|operator| operator.recomputed) {
+            return Err(Error::Options("a plan with stages, microbatches or recomputation cannot be run".into()));
+        }
         if mesh.devices() != world_size || rank >= world_size {
             return Err(Error::Options(format!(
                 "the plan is for {} devices, but {world_size} processes are running: start as many as it has devices, \
@@ -78,7 +81,7 @@ impl<'a> Rank<'a> {
     pub fn steps(&self, graph: &Graph, local: &[String]) -> Result<Vec<Step>, Error> {
         let (plan, flow) = (self.plan, self.flow(graph));
         let sharding = carry::sharding(plan, &flow, &self.mesh)?;
-        let routes = Routes::new(plan, &flow, Machine::new(&plan.cluster, &self.mesh));
+        let routes = Routes::new(plan, &flow, Machine::new(&plan.cluster, &self.mesh, Stages::ONE, plan.job.software));
         let overlap = Overlap { bucket_bytes: plan.bucket_bytes, window_bytes: plan.window_bytes };
         let program = lower(&flow, &sharding, overlap, &|root, from, to| routes.between(root, from, to));
         check(&program, &flow)?;

@@ -38,7 +38,9 @@ pub(crate) fn inputs(flow: &Flow, program: &Program) -> Vec<InputPlan> {
         let tensor = &flow.graph.tensors[id];
         let Source::Input { size_names } = &tensor.source else { return None };
         let batch_dimension = batch_dimension(size_names);
-        let cuts = flow.shapes[id].parts_of(batch_dimension).exactly_one().into_iter().flat_map(|part| {
+        // Microbatches are cut first, so a device has no one stretch of the batch.
+        let part = flow.shapes[id].parts_of(batch_dimension).exactly_one().ok().filter(|_| program.microbatches == 1);
+        let cuts = part.into_iter().flat_map(|part| {
             loaded.iter().filter(|own| own.content == Content::Value(id)).map(move |own| own.layout.axes_on(part))
         });
         let common = cuts.reduce(|a, b| a.into_iter().zip(b).map_while(|(a, b)| (a == b).then_some(a)).collect());

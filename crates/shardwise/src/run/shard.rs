@@ -55,18 +55,9 @@ pub struct Cargo {
     pub peers: Option<(usize, usize)>,
 }
 
-/// The ranks that differ from this one only along `axes`, ascending.
-pub(super) fn group(mesh: &Mesh, axes: Axes, rank: u64) -> Vec<u64> {
-    axes.iter().fold(vec![rank], |ranks, axis| {
-        let (stride, own) = (mesh.stride(axis), mesh.coordinate(rank, axis));
-        let along = |member: u64| (0..mesh.sizes()[axis]).map(move |at| member + at * stride - own * stride);
-        ranks.into_iter().flat_map(along).collect()
-    })
-}
-
 impl Cargo {
     pub(super) fn new(kind: Move, axes: Axes, shape: &Shape, [from, to]: [&Layout; 2], mesh: &Mesh, rank: u64) -> Self {
-        let members = group(mesh, axes, rank);
+        let members = mesh.group(axes, rank);
         let held = |layout: &Layout| members.iter().map(|&member| shape.ranges(layout, mesh, member)).collect_vec();
         let is_permute = kind == Move::Exchange(Collective::Permute);
         let pieces = |layout: &Layout| {

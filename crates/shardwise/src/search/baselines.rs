@@ -22,14 +22,21 @@ pub(super) fn recipes(cluster: &Cluster, mesh: Option<&Mesh>) -> Vec<Recipe> {
 
 /// One line for each kind of baseline: of the sizes of tensor parallel, the best.
 pub(super) fn summarise(trials: &[Trial]) -> Vec<Baseline> {
-    let line = |trial: &Trial| {
-        let (recipe, candidate) = (trial.recipe?, trial.fit.best.as_ref().or(trial.fit.too_large.as_ref())?);
-        let (fits, step_seconds, peak_bytes) =
-            (trial.fit.best.is_some(), candidate.timing.step_seconds, candidate.peak.bytes);
-        Some((recipe.tp > 1, Baseline { recipe: recipe.to_string(), fits, step_seconds, peak_bytes }))
-    };
-    let (with_tp, without): (Vec<_>, Vec<_>) = trials.iter().filter_map(line).partition(|&(has_tp, _)| has_tp);
+    let (with_tp, without): (Vec<_>, Vec<_>) =
+        trials.iter().partition(|trial| trial.recipe.is_some_and(|own| own.tp > 1));
+    without.into_iter().filter_map(line).chain(best(with_tp)).collect()
+}
+
+/// The fastest that fits, or else the smallest.
+pub(super) fn best<'t>(trials: impl IntoIterator<Item = &'t Trial>) -> Option<Baseline> {
     // The bits of a positive float are in the same order as its value.
     let merit = |own: &Baseline| if own.fits { (0, own.step_seconds.to_bits()) } else { (1, own.peak_bytes) };
-    without.into_iter().chain(with_tp.into_iter().min_by_key(|(_, own)| merit(own))).map(|(_, own)| own).collect()
+    trials.into_iter().filter_map(line).min_by_key(merit)
+}
+
+fn line(trial: &Trial) -> Option<Baseline> {
+    let (recipe, candidate) = (trial.recipe?, trial.fit.best.as_ref().or(trial.fit.too_large.as_ref())?);
+    let (fits, step_seconds, peak_bytes) =
+        (trial.fit.best.is_some(), candidate.timing.step_seconds, candidate.peak.bytes);
+    Some(Baseline { recipe: recipe.to_string(), fits, step_seconds, peak_bytes })
 }

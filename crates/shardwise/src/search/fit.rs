@@ -3,12 +3,13 @@
 //! The solver counts what is held through the step, and the simulator adds what is short-lived. So the solver's limit is
 //! lowered by what the simulator added to its last answer, until an answer fits.
 
-use shardwise_cost::{Peak, Timing};
+use shardwise_cost::{Machine, Peak, Stages, Timing};
 use shardwise_solver::{Limits, Solver, Unsolved};
 use shardwise_spmd::{Overlap, Program, Sharding, lower};
 
 use super::lean::leanest;
-use crate::space::Space;
+use crate::recipe::AxisUse;
+use crate::space::{Pacing, Space};
 
 const ROUNDS: usize = 6;
 
@@ -20,14 +21,28 @@ pub(crate) struct Candidate {
     pub objective: u64,
     pub timing: Timing,
     pub peak: Peak,
+    pub stages: Stages,
+    /// With its mesh, these say which problem the objective is of.
+    pub pacing: Pacing,
+    pub axis_uses: Option<Vec<AxisUse>>,
 }
 
 impl Candidate {
     pub(super) fn play(space: &Space, choices: &[usize], objective: u64, overlap: Overlap) -> Self {
-        let sharding = space.sharding(choices);
-        let program = lower(space.flow, &sharding, overlap, &|root, from, to| space.route(root, from, to));
-        let timing = Timing::of(&program, space.flow, &space.prices.machine);
-        Self { peak: Peak::of(&program, space.flow), sharding, overlap, program, objective, timing }
+        Self::play_on(&space.prices.machine, space, space.sharding(choices), objective, overlap)
+    }
+
+    pub(super) fn play_on(
+        machine: &Machine,
+        space: &Space,
+        sharding: Sharding,
+        objective: u64,
+        overlap: Overlap,
+    ) -> Self {
+        let program = lower(space.whole, &sharding, overlap, &|root, from, to| space.route(root, from, to));
+        let (timing, peak) = (Timing::of(&program, space.whole, machine), Peak::of(&program, space.whole));
+        let (stages, pacing, axis_uses) = (machine.stages, space.prices.pacing, space.recipe.clone());
+        Self { sharding, overlap, program, objective, timing, peak, stages, pacing, axis_uses }
     }
 }
 
@@ -104,7 +119,7 @@ impl Fit {
         fit
     }
 
-    fn offer(&mut self, candidate: Candidate) {
+    pub fn offer(&mut self, candidate: Candidate) {
         if self.best.as_ref().is_none_or(|best| candidate.timing.step_seconds < best.timing.step_seconds) {
             self.best = Some(candidate);
         }

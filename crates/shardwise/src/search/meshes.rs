@@ -26,7 +26,7 @@ pub(super) fn primes(mut number: u64) -> Vec<u64> {
     primes
 }
 
-pub(super) fn mesh(sizes: Vec<u64>) -> Mesh {
+pub(crate) fn mesh(sizes: Vec<u64>) -> Mesh {
     Mesh::new(sizes).expect("the sizes divide the cluster's")
 }
 

@@ -1,25 +1,30 @@
 //! The search over meshes: price the baselines, solve each mesh, and let the simulator rank what fits.
 
 mod baselines;
+mod chain;
 pub(crate) mod conflicts;
 mod fit;
 mod lean;
 pub(crate) mod meshes;
+mod outlines;
 mod propagate;
 mod recursive;
 mod round;
+mod setting;
+mod staged;
 #[cfg(test)]
 mod tests;
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use itertools::Itertools;
 use rayon::prelude::*;
-use shardwise_cost::{Cluster, Machine};
+use shardwise_cost::{Cluster, Machine, Stages};
+use shardwise_graph::OperatorId;
 use shardwise_layout::Mesh;
 use shardwise_solver::Solver;
-use shardwise_spmd::{Flow, Overlap};
+use shardwise_spmd::{Batching, Flow, Overlap};
 
 pub(crate) use self::fit::Candidate;
 use self::fit::Fit;
@@ -27,7 +32,8 @@ use self::lean::leanest;
 use crate::classes::Classes;
 use crate::pinned::Pinned;
 use crate::plan_file::Baseline;
-use crate::space::{Blueprint, MOST_AXES, Narrowing, Prices, Space, open_classes};
+use crate::segments::Segments;
+use crate::space::{Blueprint, MOST_AXES, Space};
 use crate::{Error, Method, Objective, Options, Recipe, describe};
 
 /// How many meshes of three axes are solved: those whose coarser meshes did best.
@@ -38,13 +44,22 @@ const LEAN_MESHES: usize = 3;
 const DOUBT: f64 = 0.1;
 /// A further axis must gain this much to be worth its complexity.
 const WORTH_AN_AXIS: f64 = 0.005;
+/// So must microbatches or stages, which also tie the user to `step`.
+const WORTH_A_SCHEDULE: f64 = 0.01;
 
 pub(crate) struct Search<'a> {
+    /// That of the global batch, and that of one of `microbatches`.
     pub flow: &'a Flow<'a>,
+    sliced: &'a Flow<'a>,
+    microbatches: u64,
     pub pinned: &'a Pinned,
     pub cluster: &'a Cluster,
     pub options: &'a Options,
-    pub classes: Classes,
+    pub classes: Arc<Classes>,
+    pub segments: Arc<Segments>,
+    pub batching: Result<Arc<Batching>, OperatorId>,
+    /// Its user computes the loss, between the two passes of the whole batch.
+    pub has_outside_loss: bool,
     pub limit: u64,
     overlap: Overlap,
     /// Without and with the pins, by the number of axes.
@@ -68,18 +83,25 @@ struct Trial {
     fit: Fit,
     /// About the least peak of its plans.
     lean_bytes: u64,
+    /// It has one stage and one microbatch, and recomputes nothing.
+    is_plain: bool,
 }
 
 impl<'a> Search<'a> {
     pub fn new(flow: &'a Flow<'a>, pinned: &'a Pinned, cluster: &'a Cluster, options: &'a Options) -> Self {
-        let all = Machine::new(cluster, &meshes::with_axes(cluster.devices, 1)[0]);
-        let weights = flow.graph.parameters() as f64;
+        let all = Machine::new(cluster, &meshes::mesh(vec![cluster.devices]), Stages::ONE, flow.job.software);
+        let (weights, classes) = (flow.graph.parameters() as f64, Classes::new(flow));
         Self {
             flow,
+            sliced: flow,
+            microbatches: 1,
             pinned,
             cluster,
             options,
-            classes: Classes::new(flow),
+            segments: Arc::new(Segments::new(flow)),
+            batching: classes.batching(flow).map(Arc::new),
+            has_outside_loss: false,
+            classes: Arc::new(classes),
             limit: options.limit_bytes(cluster),
             overlap: all.overlap(4.0 * weights),
             blueprints: Default::default(),
@@ -87,30 +109,48 @@ impl<'a> Search<'a> {
     }
 
     pub fn run(&self) -> Result<Found, Error> {
-        let recipes = baselines::recipes(self.cluster, self.options.mesh.as_ref());
-        let mut usual: Vec<_> = recipes.into_par_iter().map(|recipe| self.price(recipe, false)).collect();
-        let baselines = baselines::summarise(&usual);
+        self.check_pacing()?;
+        let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
+        let price_all = |recipes| self.options.progress.map(recipes, |recipe| self.price(recipe, false));
+        let mut usual = price_all(baselines::recipes(self.cluster, mesh));
+        let mut baselines = baselines::summarise(&usual);
         // The baselines are also candidates, unless the user has ruled them out.
-        usual.retain(|_| self.options.recipe.is_none() && self.pinned.is_empty());
-        let counted = |trials: Vec<Trial>| {
-            let meshes = trials.len();
-            (trials, meshes)
+        let is_free = self.options.recipe.is_none() && self.pinned.is_empty();
+        usual.retain(|_| is_free && self.may_be_plain());
+        let (mut trials, mut meshes) = match (self.options.recipe, self.options.search) {
+            (Some(recipe), _) => (vec![self.price(recipe, true)], 0),
+            _ if !self.may_be_plain() => (Vec::new(), 0),
+            (None, method) => self.try_plain(method, &usual),
         };
-        let (trials, meshes) = match (self.options.recipe, self.options.search) {
-            (Some(recipe), _) => counted(vec![self.price(recipe, true)]),
-            (None, Method::Exact) => counted(self.try_meshes(&usual)),
-            (None, Method::Propagate) => counted(propagate::run(self)),
-            (None, Method::Recursive) => match recursive::run(self, &usual) {
-                // The rounds may miss the only meshes that the pins or the limit allow.
-                (trials, _) if best_objective(&trials).is_none() => counted(self.try_meshes(&usual)),
-                found => found,
-            },
-        };
+        if self.options.recipe.is_none() {
+            let staged = staged::run(self, trials.iter().chain(&usual));
+            let recipes = price_all(staged.recipes);
+            baselines
+                .extend(baselines::best(&recipes).filter(|best| baselines.iter().all(|own| own.recipe != best.recipe)));
+            usual.extend(recipes.into_iter().filter(|_| is_free));
+            meshes += staged.trials.len();
+            trials.extend(staged.trials);
+        }
         if best_objective(trials.iter().chain(&usual)).is_none() {
-            return Err(self.nothing_fits(&trials));
+            trials = vec![self.leanest(&trials)?];
         }
         let (chosen, recipe, lower_bound) = self.choose(trials, usual);
         Ok(Found { chosen, recipe, lower_bound, baselines, meshes })
+    }
+
+    /// The plans of one stage and one microbatch that recompute nothing, and on how many meshes they were looked for.
+    fn try_plain(&self, method: Method, usual: &[Trial]) -> (Vec<Trial>, usize) {
+        let trials = match method {
+            Method::Exact => self.try_meshes(usual),
+            Method::Propagate => propagate::run(self),
+            Method::Recursive => match recursive::run(self, usual) {
+                // The rounds may miss the only meshes that the pins or the limit allow.
+                (trials, _) if best_objective(&trials).is_none() => self.try_meshes(usual),
+                found => return found,
+            },
+        };
+        let meshes = trials.len();
+        (trials, meshes)
     }
 
     /// All meshes of one and two axes, then the most promising of three. Four are tried only if the pins need them.
@@ -149,9 +189,11 @@ impl<'a> Search<'a> {
         }
     }
 
-    /// Its cost once it has paid for its axes.
+    /// Its cost once it has paid for its axes and its schedule.
     fn merit(&self, candidate: &Candidate) -> f64 {
-        self.cost(candidate) * (1.0 + WORTH_AN_AXIS).powi(candidate.sharding.mesh.rank() as i32)
+        let is_scheduled = candidate.program.microbatches > 1 || candidate.program.stages > 1;
+        let axes = (1.0 + WORTH_AN_AXIS).powi(candidate.sharding.mesh.rank() as i32);
+        self.cost(candidate) * axes * if is_scheduled { 1.0 + WORTH_A_SCHEDULE } else { 1.0 }
     }
 
     /// The best, once each has paid for its axes, among those no worse than any baseline. With its recipe and bound.
@@ -168,42 +210,13 @@ impl<'a> Search<'a> {
             .expect("a plan fits")
     }
 
-    pub fn space(&self, mesh: &Mesh, recipe: Option<Recipe>, with_pins: bool) -> Space<'_> {
-        let narrowing = match self.propagates(with_pins) {
-            true => Narrowing::CutWeights(propagate::tensor_axes(self.flow, self.pinned, mesh)),
-            false => Narrowing::None,
-        };
-        self.narrowed(mesh, recipe, with_pins, narrowing)
-    }
-
-    /// The baselines, which have no pins, are priced as they always are.
-    fn propagates(&self, with_pins: bool) -> bool {
-        with_pins && self.options.search == Method::Propagate
-    }
-
-    fn narrowed(&self, mesh: &Mesh, recipe: Option<Recipe>, with_pins: bool, narrowing: Narrowing) -> Space<'_> {
-        let (flow, axes, with_pins) = (self.flow, mesh.live_axes().len(), with_pins && !self.pinned.is_empty());
-        let blueprint = self.blueprints[usize::from(with_pins)][axes].get_or_init(|| {
-            let pinned = if with_pins { self.pinned } else { &Pinned::none(flow.graph) };
-            Blueprint::new(flow, &self.classes, pinned, open_classes(flow, &self.classes, pinned, mesh))
-        });
-        let prices = Prices {
-            objective: self.options.objective,
-            machine: Machine::new(self.cluster, mesh),
-            overlap: self.overlap,
-            exchange_weight: if self.propagates(with_pins) { propagate::REDISTRIBUTION_WEIGHT } else { 1 },
-        };
-        Space::new(flow, blueprint, prices, recipe.and_then(|recipe| recipe.on(mesh)).as_deref(), narrowing)
-    }
-
     /// A recipe's time is wanted even when it does not fit.
     fn price(&self, recipe: Recipe, with_pins: bool) -> Trial {
-        let space = self.space(&self.options.mesh.clone().unwrap_or_else(|| recipe.mesh()), Some(recipe), with_pins);
-        Trial::new(&space, Some(recipe), Fit::find(&space, self.limit, u64::MAX))
+        self.under(recipe, with_pins, |space| Trial::new(space, Some(recipe), Fit::find(space, self.limit, u64::MAX)))
     }
 
     fn solve(&self, mesh: &Mesh, cutoff: u64) -> Trial {
-        let space = self.space(mesh, None, true);
+        let space = self.space(mesh, true);
         let fit =
             if space.least_bytes() > self.limit { Fit::IMPOSSIBLE } else { Fit::find(&space, self.limit, cutoff) };
         Trial::new(&space, None, fit)
@@ -215,24 +228,37 @@ impl<'a> Search<'a> {
         let best = best_objective(earlier);
         let cutoff = cutoff(best, share);
         let is_late = || best.is_some() && self.is_late();
-        meshes.into_par_iter().with_max_len(1).filter(|_| !is_late()).map(|mesh| self.solve(&mesh, cutoff)).collect()
+        let trials = self.options.progress.map(meshes, |mesh| (!is_late()).then(|| self.solve(&mesh, cutoff)));
+        trials.into_iter().flatten().collect()
     }
 
     fn is_late(&self) -> bool {
         self.options.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 
-    fn nothing_fits(&self, trials: &[Trial]) -> Error {
-        let by_memory = trials.iter().sorted_by_key(|trial| {
+    /// The plan that needs the least memory, whatever the limit, unless even that does not fit.
+    fn leanest(&self, trials: &[Trial]) -> Result<Trial, Error> {
+        let plain = trials.iter().filter(|trial| trial.is_plain || trial.recipe.is_some());
+        let by_memory = plain.sorted_by_key(|trial| {
             (trial.lean_bytes == u64::MAX, trial.mesh.rank() > 2, trial.lean_bytes, trial.mesh.rank())
         });
-        let lean = |trial: &Trial| {
-            let space = self.space(&trial.mesh, trial.recipe, true);
+        let lean = |space: &Space| {
             let problem = space.has_plans().then(|| space.problem())?;
-            leanest(&space, &problem, &mut Solver::new(&problem))
+            leanest(space, &problem, &mut Solver::new(&problem))
         };
-        let candidates: Vec<_> = by_memory.take(LEAN_MESHES).collect_vec().into_par_iter().filter_map(lean).collect();
-        match candidates.into_iter().min_by_key(|candidate| candidate.peak.bytes) {
+        let of_trial = |trial: &Trial| match trial.recipe {
+            Some(recipe) => self.under(recipe, true, lean),
+            None => lean(&self.space(&trial.mesh, true)),
+        };
+        let mut candidates: Vec<_> =
+            by_memory.take(LEAN_MESHES).collect_vec().into_par_iter().filter_map(of_trial).collect();
+        candidates.extend(staged::leanest(self, lean));
+        Err(match candidates.into_iter().min_by_key(|candidate| candidate.peak.bytes) {
+            Some(least) if least.peak.bytes <= self.limit => {
+                let (mesh, lean_bytes) = (least.sharding.mesh.clone(), least.peak.bytes);
+                let fit = Fit { best: Some(least), too_large: None, lower_bound: 0 };
+                return Ok(Trial { mesh, recipe: self.options.recipe, fit, lean_bytes, is_plain: false });
+            }
             Some(least) => Error::NothingFits(Box::new(describe::shortfall(self, &least))),
             None => Error::Options(format!(
                 "the counts in the pins {} cannot all be made from the axes of {}: give a mesh whose sizes multiply to each",
@@ -242,7 +268,7 @@ impl<'a> Search<'a> {
                     _ => format!("a mesh of {} devices with up to {MOST_AXES} axes", self.cluster.devices),
                 }
             )),
-        }
+        })
     }
 
     fn allowed_meshes(&self) -> Vec<Mesh> {
@@ -256,7 +282,7 @@ impl<'a> Search<'a> {
 impl Trial {
     fn new(space: &Space, recipe: Option<Recipe>, fit: Fit) -> Self {
         let lean_bytes = space.least_bytes().saturating_add(space.least_scratch());
-        Self { mesh: space.prices.mesh().clone(), recipe, fit, lean_bytes }
+        Self { mesh: space.prices.mesh().clone(), recipe, fit, lean_bytes, is_plain: true }
     }
 }
 

@@ -60,7 +60,7 @@ impl<'a> Draft<'a> {
     /// `None` if it has no plan within the limit and under the cutoff.
     pub fn solve(search: &'a Search, round: Round, plans: &[&Sharding], cutoff: u64) -> Option<Self> {
         let narrowing = round.earlier.map_or(Narrowing::None, |index| Narrowing::Keep(plans[index], &round.origins));
-        let space = search.narrowed(&round.mesh, None, true, narrowing);
+        let space = search.narrowed(&round.mesh, true, narrowing);
         if !space.has_plans() || space.least_bytes() > search.limit {
             return None;
         }
@@ -106,7 +106,7 @@ impl Sketch<'_> {
         let mut fit = Fit::find(&self.space, search.limit, u64::MAX);
         if self.round.earlier.is_some() {
             // The solver's bound holds only for the axes as they were fixed.
-            fit.lower_bound = search.space(self.mesh(), None, true).bound_without_routes(search.limit);
+            fit.lower_bound = search.space(self.mesh(), true).bound_without_routes(search.limit);
         }
         Trial::new(&self.space, None, fit)
     }

@@ -62,7 +62,7 @@ fn on_random_spaces(cases: usize, most: usize, mut check: impl FnMut(&Space, Vec
         let options = Options { job: Job { inference: rng.random_bool(0.2), ..Job::default() }, ..Options::default() };
         let (flow, pinned) = (Flow::new(&graph, options.job, |_| false), Pinned::none(&graph));
         let search = Search::new(&flow, &pinned, &cluster, &options);
-        let space = search.space(&mesh, None, false);
+        let space = search.space(&mesh, false);
         let (kinds, problem) = (space.leanest_first(), space.problem());
         let counts =
             kinds.iter().flat_map(|(variables, choices)| variables.iter().map(|&variable| (variable, choices.len())));
@@ -121,7 +121,7 @@ fn under_a_limit_brute_force_lies_between_the_bound_and_the_answer() {
     assert!(binding >= 30 && missed <= 2, "the limit bound in {binding} cases, and {missed} found no plan");
 }
 
-/// With no weights to gather there is nothing to overlap, and the objective is then the simulated time itself.
+/// With no weights to gather there is nothing to overlap, and the objective is then the device's simulated time itself.
 #[test]
 fn the_objective_is_what_the_simulator_measures() {
     let mut compared = 0;
@@ -129,7 +129,7 @@ fn the_objective_is_what_the_simulator_measures() {
         for plan in plans {
             let played = Candidate::play(space, &plan.choices, plan.cost, space.prices.overlap);
             if !played.program.steps.iter().any(|step| step.background) {
-                let nanoseconds = played.timing.step_seconds * 1e9;
+                let nanoseconds = (played.timing.step_seconds - played.timing.launch_seconds) * 1e9;
                 let rounding = played.program.steps.len() as f64;
                 assert!((plan.cost as f64 - nanoseconds).abs() <= rounding, "{} against {nanoseconds}", plan.cost);
                 compared += 1;

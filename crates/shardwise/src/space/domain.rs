@@ -93,7 +93,7 @@ impl Domain {
 
         let options = |axis: usize| match recipe {
             _ if kind.pin.is_some() => placements(&kind.factors, kind.passes_sums),
-            Some(uses) => uses[axis].for_operator(&kind.factors),
+            Some(uses) => uses[axis].for_operator(&kind.factors, !refined.rule.scores.is_empty()),
             None => narrow(placements(&kind.factors, kind.passes_sums), &allowed[axis]),
         };
         for row in Layout::combinations(prices.mesh(), options) {
@@ -105,8 +105,12 @@ impl Domain {
             let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| prices.compute(&shard, pass));
             let own = node.kept().filter(|kept| !matches!(kept, Kept::Input(_)));
             let mut offers = vec![Offer {
-                cost: forward + backward + prices.statistics(node, &strategy, &shard) + prices.halos(&shard),
-                bytes: own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add),
+                cost: forward
+                    + backward
+                    + prices.again(node, forward)
+                    + prices.statistics(node, &strategy, &shard)
+                    + prices.halos(&shard),
+                bytes: prices.kept_bytes(own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add)),
                 picks: Picks::new(),
             }];
             for &(input, held) in &kind.held {
@@ -182,7 +186,11 @@ impl Domain {
     fn hold(&self, offers: &[Offer], ways: Range<usize>, prices: &Prices, compute: [u64; 2]) -> Vec<Offer> {
         let join = |(offer, index): (&Offer, usize)| {
             let way = &self.ways[index].1;
-            let cost = way.cost + prices.behind(way.forward, compute[0]) + prices.behind(way.backward, compute[1]);
+            let waiting = |pass: usize| {
+                let usual = prices.behind(way.each[pass], compute[pass]);
+                usual + prices.once(prices.behind(way.each[pass] + way.once[pass], compute[pass]) - usual)
+            };
+            let cost = way.cost + waiting(0) + waiting(1);
             let picks = offer.picks.iter().copied().chain([index as u32]).collect();
             Offer { cost: offer.cost + cost, bytes: offer.bytes.saturating_add(way.bytes), picks }
         };

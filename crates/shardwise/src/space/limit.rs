@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 use shardwise_graph::TensorId;
-use shardwise_layout::Mesh;
+
 use shardwise_spmd::Flow;
 
 use crate::classes::{Class, ClassId, Classes, Meaning};
@@ -17,8 +17,9 @@ pub(crate) const MOST_AXES: usize = 4;
 /// number one more than this to the power of the axes.
 const MOST_PARTS: [usize; MOST_AXES] = [64, 16, 6, 4];
 
-/// For each class, whether the search may cut it. What a pin cuts always may be.
-pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, mesh: &Mesh) -> Vec<bool> {
+/// For each class, whether the search may cut it. What a pin cuts always may be. `shares` is how many
+/// devices and microbatches could share the batch.
+pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, axes: usize, shares: u64) -> Vec<bool> {
     let of_operator = |operator| {
         flow.node(operator).refined.cuttable().map(|factor| classes.of_factor(flow, operator, factor)).collect()
     };
@@ -26,14 +27,20 @@ pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, mesh
     let mut groups: Vec<Vec<ClassId>> = flow.planned().map(of_operator).collect();
     let mut open = vec![false; classes.classes.len()];
     // The batch cuts the same work as a window does but needs no halo, and channels as a kernel does but cut the input too.
-    let samples = classes.classes.iter().filter(|class| class.meaning == Meaning::Batch).map(|class| class.size).max();
-    let batch_suffices =
-        samples.is_some_and(|samples| samples.is_multiple_of(mesh.devices()) || samples >= 16 * mesh.devices());
+    let samples = classes.samples();
+    let batch_suffices = samples.is_some_and(|samples| samples.is_multiple_of(shares) || samples / 16 >= shares);
     let is_needless = |class: &Class| class.is_kernel || (class.is_windowed && batch_suffices);
     groups.iter().flatten().for_each(|&class| open[class] = !is_needless(&classes.classes[class]));
     groups.extend(flow.roots.indices().filter(|&tensor| flow.roots[tensor].is_some()).map(of_root));
 
-    let most = MOST_PARTS[mesh.live_axes().len().max(1) - 1];
+    // A microbatch may leave one sample of the batch.
+    let parts =
+        flow.shapes.iter_enumerated().flat_map(|(tensor, shape)| shape.part_ids().map(move |part| (tensor, part)));
+    let spent = parts.filter(|&(tensor, part)| flow.shapes[tensor].part(part).size == 1);
+    let spent = spent.map(|(tensor, part)| classes.of_part(tensor, part)).collect_vec();
+    spent.iter().for_each(|&class| open[class] = false);
+
+    let most = MOST_PARTS[axes.max(1) - 1];
     for group in groups.iter().filter(|group| group.len() > most) {
         let usefulness = |&class: &ClassId| {
             let own = &classes.classes[class];
@@ -53,5 +60,6 @@ pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, mesh
         let cut = shape.part_ids().filter(|&part| counts[shape.part(part).dimension] > 1);
         cut.for_each(|part| open[classes.of_part(tensor, part)] = true);
     });
+    spent.into_iter().for_each(|class| open[class] = false);
     open
 }

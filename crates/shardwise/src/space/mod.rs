@@ -4,6 +4,7 @@ mod blueprint;
 mod domain;
 mod limit;
 mod narrowing;
+mod pacing;
 mod prices;
 mod storage;
 
@@ -13,19 +14,25 @@ use index_vec::{IndexVec, index_vec};
 use itertools::Itertools;
 use shardwise_graph::TensorId;
 use shardwise_layout::{Hop, Layout, PartId, Route, Router};
-use shardwise_solver::{Problem, Solver, VariableId};
-use shardwise_spmd::{Flow, Sharding};
+use shardwise_solver::{Choice, Problem, Solver, VariableId};
+use shardwise_spmd::{Flow, Sharding, Staging};
 
 pub(crate) use self::blueprint::{Blueprint, Cuttable};
 use self::blueprint::{End, KindId, LinkKind, RouterId, Subject};
 use self::domain::Domain;
 pub(crate) use self::limit::{MOST_AXES, open_classes};
 pub(crate) use self::narrowing::Narrowing;
+pub(crate) use self::pacing::Pacing;
 pub(crate) use self::prices::Prices;
 use crate::recipe::AxisUse;
 
 pub(crate) struct Space<'a> {
+    /// That of one microbatch, and that of the global batch.
     pub flow: &'a Flow<'a>,
+    pub whole: &'a Flow<'a>,
+    /// What its plans are given, until a better one is found for them.
+    pub staging: Staging,
+    pub recipe: Option<Vec<AxisUse>>,
     blueprint: &'a Blueprint,
     pub prices: Prices<'a>,
     domains: IndexVec<KindId, Domain>,
@@ -35,15 +42,18 @@ pub(crate) struct Space<'a> {
 impl<'a> Space<'a> {
     /// With a recipe, which says what each axis is for, only the plans that follow it.
     pub fn new(
-        flow: &'a Flow<'a>,
+        [flow, whole]: [&'a Flow<'a>; 2],
         blueprint: &'a Blueprint,
         prices: Prices<'a>,
-        recipe: Option<&[AxisUse]>,
+        recipe: Option<Vec<AxisUse>>,
         narrowing: Narrowing,
+        staging: Staging,
     ) -> Self {
         let kinds = blueprint.kinds.iter().zip(narrowing.allowed(blueprint, prices.mesh()));
-        let domains = kinds.map(|(kind, allowed)| Domain::new(kind, flow, &prices, recipe, &allowed)).collect();
-        Self { flow, blueprint, prices, domains, routers: blueprint.routers.iter().map(|_| OnceCell::new()).collect() }
+        let domains =
+            kinds.map(|(kind, allowed)| Domain::new(kind, flow, &prices, recipe.as_deref(), &allowed)).collect();
+        let routers = blueprint.routers.iter().map(|_| OnceCell::new()).collect();
+        Self { flow, whole, staging, recipe, blueprint, prices, domains, routers }
     }
 
     /// Pins may leave some variable no choice.
@@ -92,6 +102,43 @@ impl<'a> Space<'a> {
         problem
     }
 
+    /// The problem in which all variables of a kind choose alike. It is as small as one layer's.
+    pub fn folded(&self) -> Problem {
+        let (blueprint, mut problem) = (self.blueprint, Problem::default());
+        let counts = blueprint.variables.iter().counts_by(|variable| variable.kind);
+        let times = |count: usize, price: u64| price.saturating_mul(count as u64);
+        let all = |(kind, domain): (KindId, &Domain)| {
+            let all = |own: &Choice| Choice {
+                cost: times(counts[&kind], own.cost),
+                bytes: times(counts[&kind], own.bytes),
+                ..*own
+            };
+            domain.choices.iter().map(all).collect_vec()
+        };
+        let mut choices: IndexVec<KindId, _> = self.domains.iter_enumerated().map(all).collect();
+        let (links, mut tables) = (blueprint.links.iter().counts_by(|link| link.kind), Vec::new());
+        for (at, link) in blueprint.link_kinds.iter().enumerate() {
+            let table = self.table(link).into_iter().map(|price| times(links[&at], price)).collect_vec();
+            let [from, to] = [link.from.kind, link.to.kind];
+            if from == to {
+                let diagonal = |row: u32| table[row as usize * (self.domains[to].rows() + 1)];
+                choices[to].iter_mut().for_each(|own| own.cost = own.cost.saturating_add(diagonal(own.row)));
+            } else {
+                tables.push((from, to, table));
+            }
+        }
+        let variable = |(domain, choices): (&Domain, _)| {
+            let domain = problem.add_domain(domain.rows(), choices);
+            problem.add_variable(domain)
+        };
+        let variables: IndexVec<KindId, _> = self.domains.iter().zip(choices).map(variable).collect();
+        for (from, to, table) in tables {
+            let table = problem.add_table(self.domains[from].rows(), self.domains[to].rows(), table);
+            problem.connect(variables[from], variables[to], table);
+        }
+        problem
+    }
+
     /// The price of a value's route from each row of its producer to each row of its consumer, and of its gradient's
     /// route back.
     fn table(&self, link: &LinkKind) -> Vec<u64> {
@@ -103,11 +150,12 @@ impl<'a> Space<'a> {
         };
         let ((given, wanted_back), (wanted, given_back)) = (indices(&link.from), indices(&link.to));
         let back: Vec<_> = given_back.iter().filter(|_| link.gradient).map(|&from| router.prices_from(from)).collect();
-        let times = 1 + u64::from(link.again);
+        // Most routes lead to or from a product, and are taken again when it is.
+        let times = if link.again { 2.0 } else { 1.0 + self.prices.pacing.relief.products };
         let mut table = Vec::with_capacity(given.len() * wanted.len());
         for (&from, &back_to) in given.iter().zip(&wanted_back) {
             let (row, prices) = (table.len(), router.prices_from(from));
-            table.extend(wanted.iter().map(|&to| times * prices[to]));
+            table.extend(wanted.iter().map(|&to| (times * prices[to] as f64) as u64));
             table[row..].iter_mut().zip(&back).for_each(|(price, back)| *price += back[back_to]);
         }
         table
@@ -150,7 +198,7 @@ impl<'a> Space<'a> {
                 }
             }
         }
-        Sharding { mesh: self.prices.mesh().clone(), strategies, holdings }
+        Sharding { mesh: self.prices.mesh().clone(), strategies, holdings, staging: self.staging.clone() }
     }
 
     /// For each kind, its variables, and its choices from the one that takes the least memory.

@@ -4,10 +4,9 @@ use shardwise_cost::{Machine, Shard, weighted_bytes};
 use shardwise_layout::{Axes, Collective, Hop, Layout, Mesh, Move, Shape, Strategy};
 use shardwise_spmd::{Node, Overlap, Pass};
 
+use super::Pacing;
 use crate::Objective;
 
-/// The share of a hidden collective that is still charged, so that of two that both hide the smaller wins.
-const HIDDEN_SHARE: u64 = 32;
 /// Prices are capped, at three days, so that no sum of them overflows.
 const MOST: u64 = 1 << 48;
 
@@ -15,6 +14,7 @@ pub(crate) struct Prices<'a> {
     pub objective: Objective,
     pub machine: Machine<'a>,
     pub overlap: Overlap,
+    pub pacing: Pacing,
     /// How many times over an exchange of activations counts.
     pub exchange_weight: u64,
 }
@@ -32,12 +32,28 @@ impl Prices<'_> {
         &self.machine.mesh
     }
 
+    /// Of something that is done for each microbatch.
     fn price(&self, seconds: impl FnOnce() -> f64, bytes: impl FnOnce() -> f64) -> u64 {
         let price = match self.objective {
             Objective::Time => seconds() * 1e9,
             Objective::Bytes => bytes(),
         };
-        ((price + 0.5) as u64).min(MOST)
+        ((price * self.pacing.each() + 0.5) as u64).min(MOST)
+    }
+
+    /// What is left of a price if the work is done only once a step.
+    pub(super) fn once(&self, price: u64) -> u64 {
+        (price as f64 * (self.pacing.once() / self.pacing.each())) as u64
+    }
+
+    pub(super) fn kept_bytes(&self, bytes: u64) -> u64 {
+        (bytes as f64 * self.pacing.kept()) as u64
+    }
+
+    /// What recomputation adds to an operator whose forward pass has this price.
+    pub(super) fn again(&self, node: &Node, forward: u64) -> u64 {
+        let relief = self.pacing.relief;
+        (forward as f64 * if node.refined.rule.products.is_empty() { relief.others } else { relief.products }) as u64
     }
 
     pub(super) fn exchange(&self, price: u64) -> u64 {
@@ -46,7 +62,7 @@ impl Prices<'_> {
 
     pub(super) fn compute(&self, shard: &Shard, pass: Pass) -> u64 {
         let read = || shard.input_bytes.iter().filter(|_| pass == Pass::Forward).map(|&bytes| bytes as f64).sum();
-        self.price(|| self.machine.device.seconds(&shard.work(pass)), || weighted_bytes(read(), 0.0, 0.0))
+        self.price(|| self.machine.call_seconds(shard, pass, shard.work(pass)), || weighted_bytes(read(), 0.0, 0.0))
     }
 
     /// The rounds of statistics in both passes, when a normalised factor is cut.
@@ -56,8 +72,10 @@ impl Prices<'_> {
             return 0;
         }
         let rounds = node.rounds(Pass::Forward).iter().chain(node.rounds(Pass::Backward));
-        let (share, bytes) =
-            (self.local(|machine| machine.device.seconds(&shard.round_work())), shard.statistic_bytes());
+        let (share, bytes) = (
+            self.local(|machine| machine.call_seconds(shard, Pass::Forward, shard.round_work())),
+            shard.statistic_bytes(),
+        );
         rounds.map(|&how| share + self.hop(Move::Exchange(Collective::combining(how)), axes, bytes as f64)).sum()
     }
 
@@ -71,7 +89,7 @@ impl Prices<'_> {
 
     pub(super) fn hop(&self, kind: Move, axes: Axes, bytes: f64) -> u64 {
         let price = self.price(
-            || self.machine.move_seconds(kind, axes, bytes),
+            || self.machine.move_seconds(kind, axes, bytes) * self.machine.profile.exchange,
             || weighted_bytes(0.0, self.sent(kind, axes, bytes), 0.0),
         );
         if matches!(kind, Move::Exchange(_)) { self.exchange(price) } else { price }
@@ -99,10 +117,12 @@ impl Prices<'_> {
         let seconds = || {
             let largest =
                 shape.largest_shard(from, mesh).max(shape.largest_shard(to, mesh)).max(1) as f64 * width as f64;
-            let together =
-                if cargo == Cargo::Activation { 1.0 } else { (self.overlap.bucket_bytes as f64 / largest).max(1.0) };
-            hops().map(|(kind, axes, bytes)| self.machine.move_seconds(kind, axes, bytes * together)).sum::<f64>()
-                / together
+            let (together, share) = match cargo {
+                Cargo::Activation => (1.0, self.machine.profile.exchange),
+                _ => ((self.overlap.bucket_bytes as f64 / largest).max(1.0), 1.0),
+            };
+            let all = hops().map(|(kind, axes, bytes)| self.machine.move_seconds(kind, axes, bytes * together));
+            all.sum::<f64>() * share / together
         };
         self.price(seconds, || {
             let sent = hops().map(|(kind, axes, bytes)| self.sent(kind, axes, bytes)).sum();
@@ -110,10 +130,12 @@ impl Prices<'_> {
         })
     }
 
-    /// A parameter's collectives run behind its consumer's compute, and cost only what does not fit there.
+    /// A parameter's collectives run behind its consumer's compute. They slow it, and cost what does not fit there.
     pub(super) fn behind(&self, collectives: u64, compute: u64) -> u64 {
         match self.objective {
-            Objective::Time => collectives.saturating_sub(compute) + collectives.min(compute).div_ceil(HIDDEN_SHARE),
+            Objective::Time => collectives
+                .saturating_sub(compute)
+                .max((collectives as f64 * self.machine.profile.interference).ceil() as u64),
             Objective::Bytes => collectives,
         }
     }

@@ -8,15 +8,15 @@ use super::Prices;
 use super::blueprint::Held;
 use super::prices::Cargo;
 use crate::pinned::{Counts, extensions};
-use crate::recipe::AxisUse;
+use crate::recipe::{AxisUse, Zero};
 
 pub(super) struct Way {
     pub holding: Holding,
     /// What the device waits for.
     pub cost: u64,
-    /// The collectives that can run behind the forward and the backward pass.
-    pub forward: u64,
-    pub backward: u64,
+    /// The collectives that can run behind the forward and the backward pass: of each microbatch, and of one.
+    pub each: [u64; 2],
+    pub once: [u64; 2],
     /// Held through the step.
     pub bytes: u64,
 }
@@ -33,29 +33,33 @@ impl Holder<'_> {
     /// A tensor can be cut further, while it waits, on any axis along which it is used repeated.
     pub fn ways(&self, used: &Layouts) -> Vec<Way> {
         let spare = used.value.summed().repeated_axes() & self.prices.mesh().live_axes();
-        let recipe_axes = |wanted: fn(AxisUse) -> bool| {
+        let recipe_axes = |wanted: &dyn Fn(AxisUse) -> bool| {
             self.recipe.map(|uses| spare.iter().filter(|&axis| wanted(uses[axis])).collect::<Axes>())
         };
         if !self.held.is_parameter {
-            let spare = recipe_axes(|axis| axis == AxisUse::Tensor { sequence: true }).unwrap_or(spare)
-                - used.value.partial_axes();
+            let spare =
+                recipe_axes(&|axis| matches!(axis, AxisUse::Tensor { sequence: true } | AxisUse::Context { .. }))
+                    .unwrap_or(spare)
+                    - used.value.partial_axes();
             let spare = if self.held.is_kept { spare } else { Axes::NONE };
             return spare.subsets().map(|again| self.activation(self.holding(used, again, again, false))).collect();
         }
-        if let Some(state) = recipe_axes(|axis| matches!(axis, AxisUse::Data { zero: 1.. })) {
-            let again = recipe_axes(|axis| axis == AxisUse::Data { zero: 3 })
-                .filter(|_| self.held.is_kept)
-                .unwrap_or(Axes::NONE);
-            let whole_gradient = recipe_axes(|axis| axis == AxisUse::Data { zero: 1 }) != Some(Axes::NONE);
-            return vec![self.parameter(self.holding(used, again, state, whole_gradient))];
+        let accumulates = self.prices.pacing.microbatches > 1;
+        let releasable = |axes: Axes| if self.held.is_kept || accumulates { axes } else { Axes::NONE };
+        let at_least = |stage: u8| recipe_axes(&|axis| axis.zero() >= Some(Zero::Stage(stage))).unwrap_or_default();
+        let free = recipe_axes(&|axis| axis.zero() == Some(Zero::Free)).unwrap_or(spare);
+        let is_whole = at_least(1) != at_least(2);
+        let mut ways = Vec::new();
+        for state in free.subsets() {
+            for again in releasable(state).subsets() {
+                let may_be_whole = accumulates && self.held.element.gradient && !state.is_empty();
+                let (again, state) = (again | releasable(at_least(3)), state | at_least(1));
+                for whole_gradient in [is_whole, is_whole || may_be_whole].into_iter().dedup() {
+                    ways.push(self.parameter(self.holding(used, again, state, whole_gradient)));
+                }
+            }
         }
-        let again =
-            |state: Axes| if self.held.is_kept { state } else { Axes::NONE }.subsets().map(move |again| (again, state));
-        spare
-            .subsets()
-            .flat_map(again)
-            .map(|(again, state)| self.parameter(self.holding(used, again, state, false)))
-            .collect()
+        ways
     }
 
     /// The ways to store a parameter with these counts.
@@ -88,7 +92,7 @@ impl Holder<'_> {
         } else {
             0
         };
-        Way { holding, cost, forward: 0, backward: 0, bytes }
+        Way { holding, cost, each: [0; 2], once: [0; 2], bytes: self.prices.kept_bytes(bytes) }
     }
 
     fn parameter(&self, holding: Holding) -> Way {
@@ -108,21 +112,31 @@ impl Holder<'_> {
         let gather = prices.direct(shape, rest, &used, width, Cargo::Weight);
         let zero = prices.direct(shape, &used, &holding.used.value, width, Cargo::Activation);
 
-        let (mut cost, mut backward, mut bytes) = (cast(state_size) + zero, 0, stored);
-        let forward = prices.direct(shape, state, rest, width, Cargo::Weight) + gather;
-        if self.held.is_kept {
-            backward += gather;
-            match holding.has_copy_at_rest(element) {
-                true => bytes += rest_size * width as f64,
-                false => cost += cast(state_size),
-            }
-        }
+        let accumulates = prices.pacing.microbatches > 1;
+        let has_copy = (self.held.is_kept || accumulates) && holding.has_copy_at_rest(element);
+        let fetch = prices.direct(shape, state, rest, width, Cargo::Weight);
+        let (mut each, mut once) = ([gather, if self.held.is_kept { gather } else { 0 }], [fetch, 0]);
+        let mut bytes = stored + if has_copy { rest_size * width as f64 } else { 0.0 };
+        let casts = cast(state_size) * (1 + u64::from(self.held.is_kept));
+        let mut cost = zero + if has_copy { prices.once(cast(state_size)) } else { casts };
         if element.gradient {
+            let (gradient, whole) = (&holding.used.gradient, used_size * stored_width as f64);
+            let sum = |from, to| prices.direct(shape, from, to, stored_width, Cargo::WeightGradient);
+            let accumulate = |term: f64, total: f64| prices.local(|machine| machine.accumulate_seconds(term, total));
+            if !accumulates {
+                (cost, each[1]) = (cost + cast(used_size), each[1] + sum(gradient, state));
+            } else if *whole_gradient || gradient.cut_axes() == state.cut_axes() {
+                (cost, once[1]) = (cost + accumulate(used_size * width as f64, whole), sum(gradient, state));
+            } else {
+                let piece = state.clone().partial(gradient.partial_axes() - state.cut_axes());
+                cost += cast(used_size) + accumulate(stored, stored);
+                (each[1], once[1]) = (each[1] + sum(gradient, &piece), sum(&piece, state));
+            }
             let moments = stored * self.job.optimizer.moments() as f64;
-            cost += cast(used_size) + prices.local(|machine| machine.update_seconds(stored, moments));
-            backward += prices.direct(shape, &holding.used.gradient, state, stored_width, Cargo::WeightGradient);
-            bytes += stored + moments + if *whole_gradient { used_size * stored_width as f64 } else { 0.0 };
+            cost += prices.once(prices.local(|machine| machine.update_seconds(stored, moments)));
+            let is_in_place = gradient.cut_axes() == state.cut_axes() || self.job.software.is_megatron();
+            bytes += moments + if *whole_gradient { whole + if is_in_place { 0.0 } else { stored } } else { stored };
         }
-        Way { holding, cost, forward, backward, bytes: bytes as u64 }
+        Way { holding, cost, each, once, bytes: (bytes * prices.pacing.once()) as u64 }
     }
 }

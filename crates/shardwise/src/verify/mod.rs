@@ -88,16 +88,16 @@ pub fn verify(
 
     let search = Search::new(&flow, &pinned, cluster, options);
     let (found, reference) = options.install(|| {
-        let reference = || Reference::new(graph, options.job, shardwise_kernels::sample(graph, trials.seed));
+        let reference = || Reference::new(graph, flow.job, shardwise_kernels::sample(graph, trials.seed));
         rayon::join(|| search.run(), reference)
     })?;
     let found = found?;
     crate::problem_file::emit(&search, &found)?;
-    let (chosen, reference) = (found.chosen.program, reference.map_err(|error| Error::Verify(error.to_string()))?);
+    let (chosen, reference) = (found.chosen, reference.map_err(|error| Error::Verify(error.to_string()))?);
     let (numbers, not_numbers) = count_numbers(graph, &reference)?;
 
-    let plans = RandomPlans::new(&flow, &pinned, options.mesh.is_some(), &chosen.mesh, trials.seed);
-    let (chosen, outputs) = judge(&chosen, &flow, &reference);
+    let plans = RandomPlans::new(&search, &chosen.sharding.mesh, trials.seed);
+    let (chosen, outputs) = judge(&chosen.program, &flow, &reference);
     let random = options.install(|| {
         let judge_all = |programs: &[Program]| -> Vec<_> {
             programs.par_iter().with_max_len(1).map(|program| judge(program, &flow, &reference).0).collect()
@@ -130,7 +130,11 @@ fn judge(program: &Program, flow: &Flow, reference: &Reference) -> (Outcome, Vec
     let run = interpret(program, flow, reference);
     let refusal = check(program, flow).err().map(|error| format!("the checker says that {error}"));
     let faults = run.difference.iter().map(ToString::to_string).chain(refusal).collect();
-    (Outcome { mesh: program.mesh.clone(), largest_error: run.largest_error, faults }, run.outputs)
+    let sizes = &program.mesh.sizes()[..program.mesh.rank() - program.microbatch_axis().len()];
+    (
+        Outcome { mesh: Mesh::new(sizes).expect("a stage has a mesh"), largest_error: run.largest_error, faults },
+        run.outputs,
+    )
 }
 
 /// The numbers to compare and the NaNs among them. Outputs or gradients that are all NaN would agree with any plan.

@@ -1,19 +1,21 @@
-//! Random valid plans that keep the pins, on random meshes.
+//! Random valid plans that keep the pins, on random meshes and with random stages, microbatches and recomputation.
 
 use std::cell::RefCell;
 
 use itertools::Itertools;
 use rand::rngs::SmallRng;
-use rand::seq::IndexedRandom;
+use rand::seq::{IndexedRandom, IteratorRandom};
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use shardwise_cost::Schedule;
 use shardwise_graph::{OperatorId, TensorId};
 use shardwise_layout::{Hop, Layout, Layouts, Mesh, Router, Strategy};
-use shardwise_spmd::{Flow, Holding, Overlap, Program, Sharding, lower, random_sharding};
+use shardwise_spmd::{Flow, Holding, Overlap, Program, Sharding, Staging, lower, random_sharding};
 
 use crate::pinned::{Pinned, TensorPin, extensions};
-use crate::search::meshes;
+use crate::recompute::can_run_again;
+use crate::search::{Search, meshes};
 
 const MOST_AXES: usize = 3;
 /// Plans are made this many at a time, so that those on one mesh share their routers.
@@ -21,9 +23,15 @@ const BATCH: u64 = 64;
 /// A tensor with more layouts than this takes direct routes, since its router would take longer than the run.
 const MOST_LAYOUTS: usize = 256;
 
+/// The interpreter runs each device once for each.
+pub(super) const MOST_MICROBATCHES: u64 = 3;
+
+/// The stages, the microbatches, and whether anything is recomputed.
+type Pace = (u64, u64, bool);
 type Drawn = (Sharding, Overlap, Program);
 
 pub(crate) struct RandomPlans<'a> {
+    search: &'a Search<'a>,
     flow: &'a Flow<'a>,
     pinned: &'a Pinned,
     meshes: Vec<Mesh>,
@@ -31,12 +39,13 @@ pub(crate) struct RandomPlans<'a> {
 }
 
 impl<'a> RandomPlans<'a> {
-    pub fn new(flow: &'a Flow<'a>, pinned: &'a Pinned, is_mesh_fixed: bool, chosen: &Mesh, seed: u64) -> Self {
+    pub fn new(search: &'a Search<'a>, chosen: &Mesh, seed: u64) -> Self {
+        let (flow, pinned, is_mesh_fixed) = (search.flow, search.pinned, search.options.mesh.is_some());
         let others =
             (1..=MOST_AXES).filter(|_| !is_mesh_fixed).flat_map(|axes| meshes::with_axes(chosen.devices(), axes));
         let meshes =
             others.filter(|mesh| mesh != chosen && pinned.lie_on(flow, mesh)).chain([chosen.clone()]).collect();
-        Self { flow, pinned, meshes, seed }
+        Self { search, flow, pinned, meshes, seed }
     }
 
     /// A plan depends only on the seed and on its number.
@@ -44,14 +53,14 @@ impl<'a> RandomPlans<'a> {
         (0..count).step_by(BATCH as usize).map(move |first| {
             let by_mesh = (first..count).take(BATCH as usize).map(|number| self.draw(number)).into_group_map();
             let programs: Vec<_> =
-                by_mesh.into_par_iter().flat_map(|(mesh, draws)| self.on_mesh(mesh, draws)).collect();
+                by_mesh.into_par_iter().flat_map(|(mesh, draws)| self.on_mesh(mesh, draws, None)).collect();
             programs.into_iter().sorted_by_key(|&(number, _)| number).map(|(_, (.., program))| program).collect()
         })
     }
 
-    pub fn first(&self) -> Drawn {
+    pub fn first(&self, stages: u64, microbatches: u64, recomputes: bool) -> Drawn {
         let (mesh, draw) = self.draw(0);
-        self.on_mesh(mesh, vec![draw]).remove(0).1
+        self.on_mesh(mesh, vec![draw], Some((stages, microbatches, recomputes))).remove(0).1
     }
 
     fn draw(&self, number: u64) -> (&Mesh, (u64, SmallRng)) {
@@ -60,7 +69,7 @@ impl<'a> RandomPlans<'a> {
         (self.meshes.choose(&mut rng).expect("the chosen mesh is one"), (number, rng))
     }
 
-    fn on_mesh(&self, mesh: &Mesh, draws: Vec<(u64, SmallRng)>) -> Vec<(u64, Drawn)> {
+    fn on_mesh(&self, mesh: &Mesh, draws: Vec<(u64, SmallRng)>, pace: Option<Pace>) -> Vec<(u64, Drawn)> {
         let routers = RefCell::new(FxHashMap::default());
         let route = |root: TensorId, from: &Layout, to: &Layout| {
             let shape = &self.flow.shapes[root];
@@ -74,11 +83,39 @@ impl<'a> RandomPlans<'a> {
             let bucket_bytes = rng.random_range(0..=self.flow.graph.parameters());
             let overlap =
                 if rng.random() { Overlap::NONE } else { Overlap { bucket_bytes, window_bytes: bucket_bytes } };
-            let sharding = self.sharding(mesh, &mut rng);
+            let mut sharding = self.sharding(mesh, &mut rng);
+            let pace = pace.unwrap_or_else(|| self.pace(&mut rng));
+            sharding.staging = self.staging(mesh, pace, &mut rng);
             let program = lower(self.flow, &sharding, overlap, &route);
             (number, (sharding, overlap, program))
         };
         draws.into_iter().map(program).collect()
+    }
+
+    /// Each of the three is plain in half of the plans.
+    fn pace(&self, rng: &mut SmallRng) -> Pace {
+        let trains = !self.flow.job.inference;
+        let mut count = |most: u64| if trains && most > 1 && rng.random() { rng.random_range(2..=most) } else { 1 };
+        let samples = if self.search.batching.is_ok() { self.search.samples() } else { 1 };
+        (count(3.min(self.search.segments.planned() as u64)), count(samples.min(MOST_MICROBATCHES)), count(2) > 1)
+    }
+
+    /// Chunks end anywhere, not only where a search would end them.
+    fn staging(&self, mesh: &Mesh, (stages, microbatches, recomputes): Pace, rng: &mut SmallRng) -> Staging {
+        let (flow, planned) = (self.flow, self.search.segments.planned());
+        let twice = Schedule { stages: stages as usize, interleave: 2, microbatches: microbatches as usize };
+        let interleave = if twice.is_valid() && 2 * twice.stages <= planned && rng.random() { 2 } else { 1 };
+        let mut starts = flow.planned().skip(1).choose_multiple(rng, twice.stages * interleave - 1);
+        starts.sort_unstable();
+        let share = if recomputes { rng.random_range(0.3..1.0) } else { 0.0 };
+        let recomputed = flow.planned().filter(|&operator| can_run_again(flow, operator) && rng.random_bool(share));
+        Staging {
+            stages: stages as u32,
+            starts,
+            microbatches: self.search.batching.clone().ok().filter(|_| microbatches > 1).map(|own| (microbatches, own)),
+            recomputed: recomputed.map(OperatorId::index).collect(),
+            scattered: mesh.live_axes().iter().filter(|_| stages > 1 && rng.random()).collect(),
+        }
     }
 
     fn sharding(&self, mesh: &Mesh, rng: &mut SmallRng) -> Sharding {
@@ -117,9 +154,10 @@ mod tests {
         let model = Model::load("../../testdata/models/tiny/llama.onnx", &ModelOptions { dims, ..Default::default() });
         let pins = ["*.up_proj=[[2,1,1],[1,4]]", "*.embed_tokens.weight=[[4,1]]"].map(|pin| pin.parse().unwrap());
         let (model, options) = (model.unwrap(), Options { pins: pins.into(), ..Options::default() });
-        let (flow, pinned) = crate::prepare(&model, &Cluster::load("h100:8").unwrap(), &options).unwrap();
-        let plans = RandomPlans::new(&flow, &pinned, false, &"2x4".parse().unwrap(), 0);
-        let programs = plans.batches(12).flatten().collect_vec();
+        let cluster = Cluster::load("h100:8").unwrap();
+        let (flow, pinned) = crate::prepare(&model, &cluster, &options).unwrap();
+        let (search, mesh) = (Search::new(&flow, &pinned, &cluster, &options), "2x4".parse().unwrap());
+        let programs = (0..12).map(|seed| RandomPlans::new(&search, &mesh, seed).first(1, 1, false).2).collect_vec();
         assert!(!programs.iter().map(|program| &program.mesh).all_equal());
         for Program { mesh, steps, buffers, .. } in &programs {
             let mut kept = [0, 0];

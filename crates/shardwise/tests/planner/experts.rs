@@ -41,9 +41,9 @@ fn a_70b_at_batch_one_is_tensor_parallel_inside_a_node_and_not_across_nodes() {
 
 #[test]
 fn gpt2s_fused_qkv_is_cut_by_heads_with_no_traffic_around_the_split() {
-    // One short sequence leaves nothing else worth cutting.
+    // One short sequence leaves nothing else worth cutting. On faster devices the host sets the pace, and no cut pays.
     let options = Options { job: Job { precision: Precision::Fp32, ..Job::default() }, ..Options::default() };
-    let plan = plan(&with_loss(GPT2, 1, 128), "h100:4", &options);
+    let plan = plan(&with_loss(GPT2, 1, 128), "cpu:4", &options);
     let fused: Vec<_> = of_kind(&plan, "Gemm").into_iter().filter(|gemm| gemm.scope.ends_with("c_attn")).collect();
     assert_eq!(fused.len(), 12);
     assert!(fused.iter().all(|gemm| gemm.inputs[1] == "[768, 3*12@0*64]"), "{:?}", fused[0]);

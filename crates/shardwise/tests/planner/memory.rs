@@ -62,7 +62,7 @@ fn the_optimizer_the_precision_and_freezing_change_the_state() {
             freeze: freeze.iter().map(|&glob| glob.to_owned()).collect(),
             ..sizes(&[("batch", 1), ("seq", 8)])
         };
-        let job = Job { inference: false, optimizer, precision };
+        let job = Job { optimizer, precision, ..Job::default() };
         let memory = plan(&load(GPT2, &options), "h100:1", &Options { job, ..Options::default() }).predicted.memory;
         (memory.gradient_bytes, memory.optimizer_bytes)
     };

@@ -8,13 +8,16 @@ mod calls;
 mod halo;
 mod moves;
 mod terms;
+mod turns;
 
 use index_vec::{IndexVec, index_vec};
+use rustc_hash::FxHashSet;
 use shardwise_graph::{OperatorId, Source, TensorId};
 use shardwise_layout::{Layout, Placement, Strategy};
 
 use self::calls::Statistic;
 use self::terms::Terms;
+use self::turns::Validity;
 use crate::{Action, Buffer, BufferId, Content, Flow, Pass, Program, Step};
 
 /// Why a program does not compute what its graph does.
@@ -49,6 +52,7 @@ pub fn check(program: &Program, flow: &Flow) -> Result<(), CheckError> {
     for (index, step) in program.steps.iter().enumerate() {
         checker
             .step(step)
+            .and_then(|()| checker.take_turn(step, index.checked_sub(1).map(|earlier| &program.steps[earlier])))
             .map_err(|cause| at(&format!("step {index} ({})", step.describe(program, flow.graph)))(cause))?;
     }
     checker.finish().map_err(at("its end"))
@@ -76,7 +80,10 @@ struct Checker<'a> {
     strategies: IndexVec<OperatorId, Option<&'a Strategy>>,
     /// How many terms each tensor's gradient is the sum of.
     term_counts: IndexVec<TensorId, usize>,
-    updated: IndexVec<TensorId, bool>,
+    validity: IndexVec<BufferId, Validity>,
+    /// Parameters, each with a chunk that stores it.
+    stored: FxHashSet<(TensorId, u32)>,
+    updated: FxHashSet<(TensorId, u32)>,
     /// By graph output.
     emitted: Vec<bool>,
     seeded: Vec<bool>,
@@ -91,7 +98,9 @@ impl<'a> Checker<'a> {
             facts: index_vec![None; program.buffers.len()],
             strategies: index_vec![None; graph.operators.len()],
             term_counts: terms::counts(flow),
-            updated: index_vec![false; graph.tensors.len()],
+            validity: index_vec![Validity::default(); program.buffers.len()],
+            stored: FxHashSet::default(),
+            updated: FxHashSet::default(),
             emitted: vec![false; graph.outputs.len()],
             seeded: vec![false; graph.outputs.len()],
         }
@@ -102,15 +111,15 @@ impl<'a> Checker<'a> {
         let Program { buffers, steps, .. } = self.program;
         let mut is_written = index_vec![false; buffers.len()];
         steps.iter().flat_map(|step| &step.outputs).for_each(|&output| is_written[output] = true);
-        let mut is_stored = index_vec![false; self.flow.graph.tensors.len()];
+
         for (id, buffer) in buffers.iter_enumerated() {
-            let (name, layout) = (|| self.name(buffer.content), &buffer.layout);
+            let (name, layout) = (|| buffer.content.describe(self.flow.graph), &buffer.layout);
             ensure!(self.is_well_formed(layout, self.parts(buffer.content)), "{} cannot lie as {layout:?}", name());
             let (Content::Value(tensor) | Content::Moments(tensor)) = buffer.content else { continue };
             if !is_written[id] && buffers[buffer.home].resident && self.flow.is_parameter(tensor) {
                 ensure!(layout.partial_axes().is_empty(), "{} is stored as a partial sum", name());
                 if buffer.content == Content::Value(tensor) {
-                    ensure!(!std::mem::replace(&mut is_stored[tensor], true), "{} is stored twice", name());
+                    ensure!(self.stored.insert((tensor, buffer.chunk)), "{} is stored twice", name());
                 }
                 self.facts[id] = Some(Fact::Stored);
             }
@@ -156,7 +165,11 @@ impl<'a> Checker<'a> {
             (Action::Cast, inputs, outputs) if inputs.len() == outputs.len() => {
                 inputs.iter().zip(outputs).try_for_each(|(&input, &output)| self.cast(input, output))
             }
-            (Action::Add, &[left, right], &[sum]) => self.add(left, right, sum),
+            (Action::Accumulate, inputs, outputs) if inputs.len() == outputs.len() => {
+                inputs.iter().zip(outputs).try_for_each(|(&term, &total)| self.accumulate(term, total))
+            }
+            (Action::Send, &[input], &[output]) => self.cast(input, output),
+            (Action::Add, addends @ [_, _], &[sum]) | (Action::Pool, addends, &[sum]) => self.add(addends, sum),
             (Action::Emit, &[input], []) => self.emit(input),
             (Action::Seed, [], &[output]) => self.seed(output),
             (Action::Wait, _, []) => Ok(()),
@@ -170,9 +183,9 @@ impl<'a> Checker<'a> {
     }
 
     fn read(&self, id: BufferId) -> Checked {
-        let content = self.buffer(id).content;
+        let &Buffer { content, chunk, .. } = self.buffer(id);
         ensure!(self.facts[id].is_some(), "it reads {}, which no earlier step wrote", self.show(id));
-        let is_updated = matches!(content, Content::Value(tensor) if self.updated[tensor]);
+        let is_updated = matches!(content, Content::Value(tensor) if self.updated.contains(&(tensor, chunk)));
         ensure!(!is_updated, "it reads {} after its update", self.name(content));
         Ok(())
     }
@@ -238,7 +251,7 @@ impl<'a> Checker<'a> {
         self.expect(gradient, Content::Gradient(parameter), &self.buffer(value).layout)?;
         self.expect(moments, Content::Moments(parameter), &self.buffer(value).layout)?;
         self.is_complete(gradient, parameter)?;
-        self.updated[parameter] = true;
+        self.updated.insert((parameter, self.buffer(value).chunk));
         Ok(())
     }
 
@@ -247,9 +260,13 @@ impl<'a> Checker<'a> {
         for (&output, &emitted) in graph.outputs.iter().zip(&self.emitted) {
             ensure!(emitted, "the output {} is never emitted", self.name(Content::Value(output)));
         }
-        for (tensor, &updated) in self.updated.iter_enumerated() {
-            let is_trained = self.flow.is_parameter(tensor) && self.flow.elements[tensor].gradient;
-            ensure!(updated || !is_trained, "the parameter {} is never updated", self.name(Content::Value(tensor)));
+        let updated: FxHashSet<_> = self.updated.iter().map(|&(tensor, _)| tensor).collect();
+        let stale: FxHashSet<_> = self.stored.difference(&self.updated).map(|&(tensor, _)| tensor).collect();
+        for tensor in
+            graph.tensors.indices().filter(|&it| self.flow.is_parameter(it) && self.flow.elements[it].gradient)
+        {
+            let is_updated = updated.contains(&tensor) && !stale.contains(&tensor);
+            ensure!(is_updated, "the parameter {} is never updated", self.name(Content::Value(tensor)));
         }
         Ok(())
     }

@@ -9,12 +9,18 @@ use crate::{BufferId, Content};
 
 impl Checker<'_> {
     pub(super) fn relocate(&mut self, kind: Move, axes: Axes, input: BufferId, output: BufferId) -> Checked {
+        let [from, to] = [input, output].map(|buffer| self.buffer(buffer).dtype);
+        ensure!(from == to, "it turns {from:?} into {to:?}");
+        self.change_layout(kind, axes, input, output)
+    }
+
+    pub(super) fn change_layout(&mut self, kind: Move, axes: Axes, input: BufferId, output: BufferId) -> Checked {
         let (from, to, mesh) = (self.buffer(input), self.buffer(output), &self.program.mesh);
         let (Content::Value(tensor) | Content::Gradient(tensor)) = from.content else {
             return Err("only values and gradients change layout".into());
         };
         let shape = &self.flow.shapes[tensor];
-        ensure!(from.dtype == to.dtype, "it turns {:?} into {:?}", from.dtype, to.dtype);
+
         ensure!(
             leads_to(kind, axes, shape, mesh, &from.layout, &to.layout),
             "along axes {:?} it does not take {} to {}",

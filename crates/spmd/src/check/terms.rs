@@ -61,14 +61,14 @@ impl Checker<'_> {
         self.write(gradient, Fact::Gradient([Term::Seed(output)].into()))
     }
 
-    pub(super) fn add(&mut self, left: BufferId, right: BufferId, sum: BufferId) -> Checked {
+    pub(super) fn add(&mut self, addends: &[BufferId], sum: BufferId) -> Checked {
         let own = self.buffer(sum);
         ensure!(matches!(own.content, Content::Gradient(_)), "only gradients are added");
-        for term in [left, right] {
+        for &term in addends {
             self.expect(term, own.content, &own.layout)?;
             ensure!(self.buffer(term).dtype == own.dtype, "it adds {:?} to {:?}", self.buffer(term).dtype, own.dtype);
         }
-        let terms: Terms = self.terms(left).iter().merge(self.terms(right).iter()).copied().collect();
+        let terms: Terms = addends.iter().flat_map(|&term| self.terms(term).iter()).copied().sorted().collect();
         if let Some((&twice, _)) = terms.iter().tuple_windows().find(|(term, next)| term == next) {
             return Err(format!("it counts the term from {} twice", self.origin(twice)));
         }

@@ -16,14 +16,7 @@ use crate::BufferId;
 
 /// The ranks that differ from this one only along `axes`, in order.
 pub(super) fn group(mesh: &Mesh, axes: Axes, rank: usize) -> Vec<usize> {
-    axes.iter().fold(vec![rank], |ranks, axis| {
-        let stride = mesh.stride(axis) as usize;
-        let first = |rank: usize| rank - mesh.coordinate(rank as u64, axis) as usize * stride;
-        ranks
-            .iter()
-            .flat_map(|&rank| (0..mesh.sizes()[axis] as usize).map(move |at| first(rank) + at * stride))
-            .collect()
-    })
+    mesh.group(axes, rank as u64).into_iter().map(|member| member as usize).collect()
 }
 
 /// Gives every member of each group what `merge` makes of their shards.

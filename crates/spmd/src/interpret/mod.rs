@@ -144,13 +144,25 @@ impl<'a> Machine<'a> {
             (&Action::Move { kind, axes }, inputs, outputs) => {
                 inputs.iter().zip(outputs).map(|(&from, &to)| self.relocate(kind, axes, from, to)).try_collect()?
             }
-            (Action::Cast, inputs, _) => inputs.iter().map(|&input| self.read(input).cloned()).try_collect()?,
-            (Action::Add, &[left, right], &[sum]) => {
-                let (terms, dtype) = ([self.read(left)?, self.read(right)?], program.buffers[sum].dtype);
-                let key = |rank| terms.map(|term| term.identity(rank));
-                vec![
-                    per_rank(mesh, key, |rank| shards::sum(terms.map(|term| &term[rank]), dtype).map(Arc::new))?.into(),
-                ]
+            (Action::Accumulate, terms, totals) => {
+                let total = |(&term, &total): (&BufferId, &BufferId)| {
+                    collectives::all_reduce(
+                        self.read(term)?,
+                        program.microbatch_axis(),
+                        mesh,
+                        program.buffers[total].dtype,
+                    )
+                };
+                terms.iter().zip(totals).map(total).try_collect()?
+            }
+            (Action::Cast | Action::Send, inputs, _) => {
+                inputs.iter().map(|&input| self.read(input).cloned()).try_collect()?
+            }
+            (Action::Add, addends @ [_, _], &[sum]) | (Action::Pool, addends, &[sum]) => {
+                let terms: Vec<_> = addends.iter().map(|&term| self.read(term)).try_collect()?;
+                let key = |rank| terms.iter().map(|term| term.identity(rank)).collect_vec();
+                let add = |rank: usize| shards::sum(terms.iter().map(|term| &term[rank]), program.buffers[sum].dtype);
+                vec![per_rank(mesh, key, |rank| add(rank).map(Arc::new))?.into()]
             }
             (Action::Emit, &[input], []) => return self.emit(input),
             (Action::Update, &[value, gradient, _], []) => return self.update(value, gradient),

@@ -1,49 +1,54 @@
 //! The backward pass, derived from the forward graph.
 
 use shardwise_graph::{Kept, OperatorId, TensorId, Traffic};
-use shardwise_layout::Layout;
+use shardwise_layout::{Axes, Layout};
 use smallvec::smallvec;
 
+use super::stages::Chunk;
 use super::{Buffers, Lowering};
-use crate::{Action, BufferId, Content, Pass, Use};
+use crate::{Action, BufferId, Content, Pass};
 
 impl Lowering<'_> {
-    pub(super) fn backward(&mut self) {
+    pub(super) fn backward(&mut self, chunk: &Chunk) {
         let flow = self.flow;
-        for (copies, root) in self.copies.iter_mut().zip(&flow.roots) {
-            let gives_term = |used: &&Use| flow.node(used.operator).inputs[used.input].gradient;
-            copies.missing_terms = root.iter().flat_map(|root| &root.uses).filter(gives_term).count();
-            copies.held = None;
-        }
-        let seeded = flow.graph.outputs.iter().filter(|&&output| flow.elements[output].gradient);
-        for (root, _) in seeded.clone().filter_map(|&output| flow.root_of(output)) {
-            self.copies[root].missing_terms += 1;
-        }
-        for &output in seeded {
+        self.forget(chunk);
+        let seeded = chunk.outputs.iter().copied().filter(|&output| flow.elements[output].gradient);
+        let read = chunk.operators.iter().flat_map(|&operator| {
+            let inputs = flow.graph.operators[operator].inputs.iter().zip(&flow.node(operator).inputs);
+            inputs.filter(|(_, element)| element.gradient).map(|(&tensor, _)| tensor)
+        });
+        let roots = read.chain(seeded.clone()).filter_map(|tensor| flow.root_of(tensor));
+        roots.filter(|&(root, _)| flow.is_parameter(root)).for_each(|(root, _)| self.copies(root).missing_terms += 1);
+        for output in seeded {
             let seed = self.out.buffer(Content::Gradient(output), self.output_layout(output), None);
             self.out.step(Action::Seed, smallvec![], smallvec![seed]);
             self.add_term(output, seed);
         }
-        flow.planned()
-            .rev()
-            .filter(|&operator| flow.node(operator).has_backward())
-            .for_each(|operator| self.differentiate(operator));
+        let operators = chunk.operators.iter().rev().filter(|&&operator| flow.node(operator).has_backward());
+        operators.for_each(|&operator| self.differentiate(operator));
     }
 
     fn differentiate(&mut self, operator: OperatorId) {
+        self.recall(operator);
+        self.out.serves = operator;
         let (node, own, strategy) =
             (self.flow.node(operator), &self.flow.graph.operators[operator], self.strategy(operator));
+        let passing = match &self.sharding.staging.microbatches {
+            Some((_, batching)) if batching.passes_terms(operator) => self.out.program.microbatch_axis(),
+            _ => Axes::NONE,
+        };
         let mut arriving = Buffers::new();
         for (index, &output) in own.outputs.iter().enumerate() {
-            if let Some(gradient) = self.copies[output].gradient {
-                arriving.push(self.route(output, gradient, &node.refined.output(index, strategy).gradient));
+            if let Some(gradient) = self.copies(output).gradient {
+                let layout = node.refined.output(index, strategy).gradient.partial(passing);
+                arriving.push(self.route(output, gradient, &layout));
             }
         }
         let mut extras = self.extras[operator].clone().into_iter();
         let mut inputs: Buffers = (node.kept())
             .filter_map(|kept| match *kept {
                 Kept::Input(input) => Some(self.input(operator, input)),
-                Kept::Output(output) => self.copies[own.outputs[output]].source,
+                Kept::Output(output) => self.copies(own.outputs[output]).source,
                 Kept::Extra { .. } => extras.next(),
             })
             .collect();
@@ -52,7 +57,8 @@ impl Lowering<'_> {
         let wanted = || own.inputs.iter().enumerate().filter(|&(index, _)| node.inputs[index].gradient);
         let terms: Buffers = wanted()
             .map(|(index, &tensor)| {
-                self.out.buffer(Content::Gradient(tensor), node.refined.input(index, strategy).gradient, None)
+                let layout = node.refined.input(index, strategy).gradient.partial(passing);
+                self.out.buffer(Content::Gradient(tensor), layout, None)
             })
             .collect();
         if node.refined.rule.traffic == Traffic::View {
@@ -73,13 +79,16 @@ impl Lowering<'_> {
         let term = self.views(tensor, root).into_iter().fold(term, |term, view| self.undo_view(view, term));
         let layout: &Layout = &self.holding(root).used.gradient;
         let mut sum = self.route(root, term, layout);
-        if let Some(earlier) = self.copies[root].gradient {
+        if let Some(earlier) = self.copies(root).gradient {
             sum = self.out.derive(Action::Add, smallvec![earlier, sum], layout.clone(), self.flow.elements[root].dtype);
         }
-        self.copies[root].gradient = Some(sum);
-        self.copies[root].missing_terms -= 1;
-        if self.copies[root].missing_terms == 0 && self.flow.is_parameter(root) {
-            self.flush(root, sum);
+        let copies = self.copies(root);
+        copies.gradient = Some(sum);
+        if let Some(missing) = copies.missing_terms.checked_sub(1) {
+            copies.missing_terms = missing;
+            if missing == 0 {
+                self.flush(root, sum);
+            }
         }
     }
 

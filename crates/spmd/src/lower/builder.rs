@@ -1,22 +1,33 @@
 //! Appends buffers and steps to a program.
 
 use shardwise_graph::{Combine, DType, FactorId, OperatorId};
-use shardwise_layout::{Hop, Layout, Mesh, Route, Strategy};
+use shardwise_layout::{Collective, Hop, Layout, Move, Route, Strategy};
 use smallvec::smallvec;
 
 use super::Buffers;
-use crate::{Action, Buffer, BufferId, Call, Content, Flow, Pass, Phase, Program, Step};
+use crate::{Action, Buffer, BufferId, Call, Content, Flow, Pass, Phase, Program, Sharding, Step, When};
 
 pub(super) struct Builder<'a> {
     flow: &'a Flow<'a>,
     pub program: Program,
+    /// What the next steps are marked with.
     pub phase: Phase,
+    pub chunk: u32,
+    pub when: When,
+    pub serves: OperatorId,
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(flow: &'a Flow<'a>, mesh: &Mesh) -> Self {
-        let program = Program { mesh: mesh.clone(), buffers: Default::default(), steps: Vec::new() };
-        Self { flow, program, phase: Phase::Forward }
+    pub fn new(flow: &'a Flow<'a>, Sharding { mesh, staging, .. }: &Sharding) -> Self {
+        let program = Program {
+            mesh: mesh.clone(),
+            microbatches: staging.microbatches.as_ref().map_or(1, |&(count, _)| count),
+            stages: staging.stages,
+            chunks: staging.chunks(),
+            buffers: Default::default(),
+            steps: Vec::new(),
+        };
+        Self { flow, program, phase: Phase::Forward, chunk: 0, when: When::Each, serves: OperatorId::new(0) }
     }
 
     pub fn finish(mut self) -> Program {
@@ -50,7 +61,7 @@ impl<'a> Builder<'a> {
 
     fn push_buffer(&mut self, content: Content, layout: Layout, dtype: DType, elements: u64) -> BufferId {
         let (home, bytes) = (self.program.buffers.next_idx(), elements.saturating_mul(dtype.bytes()));
-        self.program.buffers.push(Buffer { content, layout, dtype, bytes, home, resident: false })
+        self.program.buffers.push(Buffer { content, layout, dtype, bytes, home, resident: false, chunk: self.chunk })
     }
 
     /// A buffer for a tensor's value, gradient or moments, in the job's type unless another is given.
@@ -97,7 +108,8 @@ impl<'a> Builder<'a> {
     }
 
     pub fn step(&mut self, action: Action, inputs: Buffers, outputs: Buffers) {
-        self.program.steps.push(Step { phase: self.phase, action, inputs, outputs, background: false });
+        let &mut Self { phase, chunk, when, serves, .. } = self;
+        self.program.steps.push(Step { phase, chunk, when, serves, action, inputs, outputs, background: false });
     }
 
     /// A step whose output is like `inputs[0]` but for its layout and type.
@@ -116,9 +128,20 @@ impl<'a> Builder<'a> {
 
     pub fn follow(&mut self, buffer: BufferId, route: Route) -> BufferId {
         let dtype = self.program.buffers[buffer].dtype;
-        route.into_iter().fold(buffer, |buffer, Hop { kind, axes, to }| {
-            self.derive(Action::Move { kind, axes }, smallvec![buffer], to, dtype)
+        route.into_iter().fold(buffer, |buffer, Hop { kind, axes, to }| match kind {
+            Move::Exchange(Collective::AllReduce) if axes == self.program.microbatch_axis() => {
+                self.accumulate(buffer, dtype)
+            }
+            _ => self.derive(Action::Move { kind, axes }, smallvec![buffer], to, dtype),
         })
+    }
+
+    /// Adds this microbatch's term to a total of this type.
+    pub fn accumulate(&mut self, term: BufferId, dtype: DType) -> BufferId {
+        let layout = self.layout(term).clone().repeat(self.program.microbatch_axis());
+        let total = self.derive(Action::Accumulate, smallvec![term], layout, dtype);
+        self.make_resident(total);
+        total
     }
 
     /// Takes a value or a gradient to `to` by the direct route.

@@ -4,22 +4,26 @@ use shardwise_graph::{Kept, OperatorId, TensorId, Traffic};
 use shardwise_layout::{Layout, PartId, Strategy};
 use smallvec::smallvec;
 
+use super::stages::Chunk;
 use super::{Buffers, Lowering};
-use crate::{Action, BufferId, Content, Pass, Phase};
+use crate::{Action, BufferId, Content, Pass, Phase, Use};
 
 impl Lowering<'_> {
-    pub(super) fn forward(&mut self) {
-        let flow = self.flow;
-        for operator in flow.planned() {
-            let (strategy, own) = (self.strategy(operator), &flow.graph.operators[operator]);
-            let inputs = (0..own.inputs.len()).map(|input| self.input(operator, input)).collect();
-            for (&tensor, buffer) in own.outputs.iter().zip(self.run(operator, strategy, inputs)) {
-                self.copies[tensor].source = Some(buffer);
-            }
-        }
-        for &output in &flow.graph.outputs {
+    pub(super) fn forward(&mut self, chunk: &Chunk) {
+        chunk.operators.iter().for_each(|&operator| self.compute(operator));
+        for &output in &chunk.outputs {
             let value = self.value(output, &self.output_layout(output));
             self.out.step(Action::Emit, smallvec![value], smallvec![]);
+        }
+    }
+
+    /// Runs a planned operator forward.
+    pub(super) fn compute(&mut self, operator: OperatorId) {
+        self.out.serves = operator;
+        let (strategy, own) = (self.strategy(operator), &self.flow.graph.operators[operator]);
+        let inputs = (0..own.inputs.len()).map(|input| self.input(operator, input)).collect();
+        for (&tensor, buffer) in own.outputs.iter().zip(self.run(operator, strategy, inputs)) {
+            self.copies(tensor).source = Some(buffer);
         }
     }
 
@@ -51,27 +55,40 @@ impl Lowering<'_> {
     }
 
     /// The copy of a root that its consumers read in this pass.
-    fn held(&mut self, root: TensorId) -> BufferId {
-        if let Some(held) = self.copies[root].held {
+    pub(super) fn held(&mut self, root: TensorId) -> BufferId {
+        let (pass, copies) = (usize::from(self.out.phase != Phase::Forward), self.copies(root).clone());
+        if let Some(held) = copies.held[pass] {
             return held;
         }
         let holding = self.holding(root);
         let held = if self.flow.is_parameter(root) {
             self.fetch(root)
-        } else if let Some(rest) = self.copies[root].rest {
+        } else if let Some(rest) = copies.rest {
             self.out.go(rest, &holding.used.value)
         } else {
-            let source = self.copies[root].source.expect("operators are in order");
+            let source = copies.source.expect("operators are in order");
             let held = self.route(root, source, &holding.used.value);
-            // What its producer keeps anyway is routed again, not kept twice.
-            let kept = self.flow.roots[root].as_ref().is_some_and(|own| own.kept_by_consumer && !own.kept_by_producer);
-            if kept && self.out.phase == Phase::Forward {
-                let rest = if holding.is_gathered_again() { self.out.go(held, &holding.storage.rest) } else { held };
-                self.copies[root].rest = Some(rest);
+            if self.out.phase == Phase::Forward && self.recomputer(root).is_none() {
+                self.copies(root).rest = self.rest(root, source, held);
             }
             held
         };
-        *self.copies[root].held.insert(held)
+        *self.copies(root).held[pass].insert(held)
+    }
+
+    /// What the backward pass starts from, unless it is `source`.
+    fn rest(&mut self, root: TensorId, source: BufferId, held: BufferId) -> Option<BufferId> {
+        let (own, holding, staging) = (self.flow.roots[root].as_ref()?, self.holding(root), &self.sharding.staging);
+        let is_here = |used: &Use| staging.chunk_of(used.operator) == self.out.chunk;
+        let bytes = |buffer: BufferId| self.out.program.buffers[buffer].bytes;
+        // What its producer keeps anyway is routed again, not kept twice.
+        if own.kept_by_producer || !own.uses.iter().any(is_here) {
+            None
+        } else if own.kept_by_consumer && holding.is_gathered_again() {
+            Some(self.out.go(held, &holding.storage.rest))
+        } else {
+            (own.kept_by_consumer || bytes(held) <= bytes(source)).then_some(held)
+        }
     }
 
     /// Runs an operator forward and gives its outputs.
@@ -86,6 +103,7 @@ impl Lowering<'_> {
         if node.refined.rule.traffic == Traffic::View {
             self.out.share(outputs[0], inputs[0]);
         }
+        self.extras[operator].clear();
         for kept in node.kept() {
             if let Kept::Extra { factors, dtype } = kept {
                 self.extras[operator].push(self.out.internal(operator, strategy, factors, *dtype));

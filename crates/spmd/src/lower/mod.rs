@@ -5,11 +5,14 @@ mod builder;
 mod forward;
 mod overlap;
 mod parameters;
+mod recompute;
+mod stages;
 
 use index_vec::{IndexVec, index_vec};
+
 use rustc_hash::FxHashMap;
 use shardwise_graph::{OperatorId, TensorId};
-use shardwise_layout::{Layout, Route, Strategy};
+use shardwise_layout::{Hop, Layout, Route, Strategy};
 use smallvec::SmallVec;
 
 use self::builder::Builder;
@@ -18,48 +21,58 @@ pub use self::overlap::Overlap;
 use crate::{BufferId, Flow, Holding, Phase, Program, Sharding};
 
 type Buffers = SmallVec<[BufferId; 4]>;
+type OnDemand = FxHashMap<(TensorId, Layout), BufferId>;
 
-/// `route` gives the way from one layout of a root to another.
+/// `route` gives the way from one layout of a root to another, within one microbatch.
 pub fn lower(
     flow: &Flow,
     sharding: &Sharding,
     overlap: Overlap,
     route: &dyn Fn(TensorId, &Layout, &Layout) -> Route,
 ) -> Program {
-    let tensors = flow.graph.tensors.len();
+    let lifted = sharding.staging.microbatches.as_ref().map(|(count, batching)| batching.lift(sharding, *count));
+    let sharding = lifted.as_ref().unwrap_or(sharding);
     let mut lowering = Lowering {
         flow,
         sharding,
         find_route: route,
-        out: Builder::new(flow, &sharding.mesh),
-        copies: index_vec![Copies::default(); tensors],
+        out: Builder::new(flow, sharding),
+        copies: FxHashMap::with_capacity_and_hasher(sharding.holdings.iter().flatten().count(), Default::default()),
         extras: index_vec![Buffers::new(); flow.graph.operators.len()],
-        on_demand: FxHashMap::default(),
+        on_demand: OnDemand::default(),
+        set_aside: Vec::new(),
         fetches: Vec::new(),
         flushes: Vec::new(),
     };
-    lowering.store_parameters();
-    lowering.forward();
+    let chunks = stages::chunks(flow, &sharding.staging);
+    lowering.forward(&chunks[0]);
+    for chunk in &chunks[1..] {
+        lowering.send_values(chunk);
+        lowering.forward(chunk);
+    }
     lowering.out.phase = Phase::Backward;
-    lowering.backward();
+    for chunk in chunks.iter().rev() {
+        lowering.backward(chunk);
+        lowering.send_gradients(chunk);
+    }
     lowering.out.phase = Phase::Optimizer;
     lowering.update_parameters();
     let Lowering { out, fetches, flushes, .. } = lowering;
     overlap.schedule(out.finish(), fetches, flushes)
 }
 
-/// The buffers that a root has at the present step.
+/// The buffers that a root has in one chunk.
 #[derive(Clone, Default)]
 struct Copies {
-    /// As its operator gave it, or as a parameter is stored.
+    /// As its operator gave it or the chunk received it, or as a parameter is stored.
     source: Option<BufferId>,
-    /// As its consumers read it in this pass.
-    held: Option<BufferId>,
+    /// As its consumers read it, in each pass.
+    held: [Option<BufferId>; 2],
     /// What the backward pass starts from.
     rest: Option<BufferId>,
     /// The sum of its gradient so far.
     gradient: Option<BufferId>,
-    /// How many terms of that sum are still to come.
+    /// How many terms of a parameter's are still to come.
     missing_terms: usize,
 }
 
@@ -68,9 +81,12 @@ struct Lowering<'a> {
     sharding: &'a Sharding,
     find_route: &'a dyn Fn(TensorId, &Layout, &Layout) -> Route,
     out: Builder<'a>,
-    copies: IndexVec<TensorId, Copies>,
+    /// By chunk and root.
+    copies: FxHashMap<(u32, TensorId), Copies>,
     extras: IndexVec<OperatorId, Buffers>,
-    on_demand: FxHashMap<(TensorId, Layout), BufferId>,
+    /// Of the chunk that is being lowered, and of those whose backward passes are still to come.
+    on_demand: OnDemand,
+    set_aside: Vec<OnDemand>,
     /// The steps that bring parameters in and take their gradients out, which are scheduled last.
     fetches: Vec<Chain>,
     flushes: Vec<Chain>,
@@ -85,14 +101,25 @@ impl<'a> Lowering<'a> {
         self.sharding.holdings[root].as_ref().expect("a root that is used has a holding")
     }
 
+    fn copies(&mut self, root: TensorId) -> &mut Copies {
+        self.copies.entry((self.out.chunk, root)).or_default()
+    }
+
     /// Takes a root's value or gradient to `to` by the cheapest route.
     fn route(&mut self, root: TensorId, buffer: BufferId, to: &Layout) -> BufferId {
         let from = self.out.layout(buffer);
         if from == to {
             return buffer;
         }
-        let route = (self.find_route)(root, from, to);
-        self.out.follow(buffer, route)
+        if self.out.program.microbatches == 1 {
+            let route = (self.find_route)(root, from, to);
+            return self.out.follow(buffer, route);
+        }
+        let ((from, last), (within, _)) = (from.without_last_axis(), to.without_last_axis());
+        let route = if from == within { Route::new() } else { (self.find_route)(root, &from, &within) };
+        let route = route.into_iter().map(|hop| Hop { to: hop.to.with_last_axis(last), ..hop }).collect();
+        let near = self.out.follow(buffer, route);
+        self.out.go(near, to)
     }
 
     /// The views between a tensor and its root, from the tensor back.

@@ -34,15 +34,14 @@ impl Chain {
             .flat_map(|step| [step.inputs[0], step.outputs[0]])
             .map(|buffer| program.buffers[buffer].bytes)
             .max()?;
-        let steps = program.steps.drain(first..).map(|step| Step { background: is_move(&step), ..step }).collect();
+        let is_carried = |step: &Step| is_move(step) || step.action == Action::Accumulate;
+        let steps = program.steps.drain(first..).map(|step| Step { background: is_carried(&step), ..step }).collect();
         Some(Self { at: first, steps, bytes })
     }
 
     fn travels_with(&self, other: &Self) -> bool {
-        self.steps
-            .iter()
-            .map(|step| (&step.action, step.phase))
-            .eq(other.steps.iter().map(|step| (&step.action, step.phase)))
+        let alike = |(a, b): (&Step, &Step)| a.action == b.action && a.when == b.when;
+        self.steps.len() == other.steps.len() && self.steps.iter().zip(&other.steps).all(alike)
     }
 
     fn join(&mut self, other: Self) {
@@ -57,7 +56,7 @@ impl Chain {
     fn in_flight(&self) -> impl Iterator<Item = BufferId> + '_ {
         self.steps
             .iter()
-            .filter(|step| step.background)
+            .filter(|step| step.background && step.when == self.steps[0].when)
             .flat_map(|step| step.inputs.iter().chain(&step.outputs))
             .copied()
     }
@@ -68,8 +67,13 @@ impl Overlap {
     pub const NONE: Self = Self { bucket_bytes: 0, window_bytes: 0 };
 
     pub(super) fn schedule(self, mut program: Program, fetches: Vec<Chain>, flushes: Vec<Chain>) -> Program {
-        let mut placed = self.place_flushes(&program, self.buckets(flushes, usize::max));
-        placed.extend(self.place_fetches(&program, self.buckets(fetches, usize::min)));
+        let mut placed = Vec::new();
+        for buckets in self.buckets(flushes, usize::max) {
+            placed.extend(self.place_flushes(&program, buckets));
+        }
+        for buckets in self.buckets(fetches, usize::min) {
+            placed.extend(self.place_fetches(&program, buckets));
+        }
         placed.sort_by_key(|&(at, _)| at);
         let own = std::mem::take(&mut program.steps).into_iter().enumerate();
         program.steps =
@@ -77,8 +81,13 @@ impl Overlap {
         program
     }
 
-    /// `place` gives a bucket's place from those of two members.
-    fn buckets(self, chains: Vec<Chain>, place: fn(usize, usize) -> usize) -> Vec<Chain> {
+    /// The buckets of each pass. `place` gives a bucket's place from those of two members.
+    fn buckets(self, chains: Vec<Chain>, place: fn(usize, usize) -> usize) -> Vec<Vec<Chain>> {
+        let passes = chains.into_iter().chunk_by(|chain| chain.steps[0].pass_order());
+        passes.into_iter().map(|(_, chains)| self.fill(chains, place)).collect()
+    }
+
+    fn fill(self, chains: impl Iterator<Item = Chain>, place: fn(usize, usize) -> usize) -> Vec<Chain> {
         let (mut full, mut open) = (Vec::new(), Vec::<Chain>::new());
         for chain in chains {
             match open.iter_mut().find(|bucket| bucket.travels_with(&chain)) {
@@ -99,10 +108,8 @@ impl Overlap {
     fn place_fetches(self, program: &Program, buckets: Vec<Chain>) -> Vec<(usize, Step)> {
         let mut placed = Vec::new();
         let mut waiting = VecDeque::<(usize, u64)>::new();
-        let mut at = 0;
+        let mut at = program.steps.partition_point(|step| step.pass_order() < buckets[0].steps[0].pass_order());
         for bucket in buckets {
-            let phase = bucket.steps[0].phase;
-            at = at.max(program.steps.partition_point(|step| step.phase < phase));
             waiting.retain(|&(needed, _)| needed >= at);
             while waiting.iter().map(|&(_, bytes)| bytes).fold(0, u64::saturating_add) >= self.window_bytes {
                 let Some((needed, _)) = waiting.pop_front() else {
@@ -126,11 +133,10 @@ impl Overlap {
             at = bucket.at;
             let is_transient = |buffer: BufferId| !program.buffers[program.buffers[buffer].home].resident;
             if bucket.in_flight().any(is_transient) {
-                let (phase, inputs) = (bucket.steps[0].phase, bucket.in_flight().unique().collect());
-                under_way.push_back((
-                    bucket.bytes,
-                    Step { phase, action: Action::Wait, inputs, outputs: smallvec![], background: false },
-                ));
+                let inputs = bucket.in_flight().unique().collect();
+                let wait =
+                    Step { action: Action::Wait, inputs, outputs: smallvec![], background: false, ..bucket.steps[0] };
+                under_way.push_back((bucket.bytes, wait));
             }
             placed.extend(bucket.steps.into_iter().map(|step| (at, step)));
             let spared = usize::from(self.window_bytes > 0);

@@ -9,7 +9,7 @@ use shardwise_layout::{Axes, Layout, PartId, Port, Shape, Strategy, Stretches};
 use shardwise_spmd::{self as spmd, Element, Pass, Role};
 
 use super::Export;
-use crate::run::shard::group;
+
 use crate::run::{Block, Call, Operand, Region, Work};
 
 impl Export<'_> {
@@ -57,7 +57,7 @@ impl Export<'_> {
     }
 
     pub(super) fn halo(&self, operator: OperatorId, strategy: &Strategy, axes: Axes, pass: Pass) -> Work {
-        let members = group(&self.program.mesh, axes, self.rank.rank);
+        let members = self.program.mesh.group(axes, self.rank.rank);
         let (owned, needed) = members.iter().map(|&member| self.blocks(operator, strategy, member)).unzip();
         let (had, wanted) = if pass == Pass::Forward { (owned, needed) } else { (needed, owned) };
         let member = members.partition_point(|&member| member < self.rank.rank);

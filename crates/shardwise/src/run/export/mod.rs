@@ -4,7 +4,7 @@ mod calls;
 
 use rustc_hash::FxHashMap;
 use shardwise_graph::{DType, OperatorId, Source, TensorId, Values};
-use shardwise_layout::{Hop, Layout, Shape, Strategy};
+use shardwise_layout::{Hop, Layout, Shape};
 use shardwise_spmd::{self as spmd, Action, BufferId, Content, Flow, Pass, Phase, Program};
 
 use super::carry::{recut, same_part};
@@ -156,9 +156,10 @@ impl<'a> Export<'a> {
                 self.push(Work::Cast { dtype: program.buffers[to].dtype }, self.ids(&[from]), self.ids(&[to]));
             }),
             &Action::Halo { operator, axes, pass } => {
-                let internal = if pass == Pass::Forward { step.outputs[0] } else { step.inputs[0] };
-                let strategy = Strategy(program.buffers[internal].layout.clone());
-                self.push(self.halo(operator, &strategy, axes, pass), inputs, outputs);
+                self.push(self.halo(operator, &step.halo_strategy(program), axes, pass), inputs, outputs);
+            }
+            Action::Accumulate | Action::Send | Action::Pool => {
+                unreachable!("a plan that is run has one stage and one microbatch")
             }
             Action::Add => self.push(Work::Add, inputs, outputs),
             Action::Wait => self.push(Work::Wait, inputs, outputs),

@@ -1,0 +1,232 @@
+//! Ranks the ways to spend devices on stages, replicas, the sequence and tensor parallel, and the batch on microbatches.
+//!
+//! Each is solved with all layers alike and each axis kept to its use, which takes a fraction of a millisecond.
+
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
+
+use itertools::Itertools;
+use shardwise_layout::divisors;
+use shardwise_solver::{Limits, Solver};
+use shardwise_spmd::Flow;
+
+use super::Search;
+use super::setting::MOST_MICROBATCHES;
+use crate::classes::Meaning;
+use crate::recipe::AxisUse;
+use crate::recompute::{Keep, Relief, recomputed};
+use crate::space::{Pacing, Space};
+use crate::{Objective, Recipe, Recompute, floor};
+
+/// A walk over ever larger microbatches or cuts of the sequence ends once it is this much over its best.
+const PATIENCE: f64 = 0.02;
+/// The most chunks of a stage that estimates count on.
+const MOST_INTERLEAVE: u64 = 8;
+
+/// A recipe whose storage and recomputation are left to the search.
+#[derive(Clone, Copy)]
+pub(super) struct Outline {
+    pub recipe: Recipe,
+    pub pacing: Pacing,
+    /// About its objective, with what the solver does not see: uneven stages, sends and the host.
+    pub estimate: f64,
+}
+
+/// The flow and the search for each number of microbatches, made when first needed.
+pub(super) type Slices<T> = BTreeMap<u64, OnceLock<T>>;
+
+pub(super) struct Outlines<'a> {
+    pub search: &'a Search<'a>,
+    /// The least time of each segment for the global batch on one device.
+    floors: Vec<f64>,
+    /// From no recomputation to all that is allowed.
+    pub reliefs: Vec<Relief>,
+    /// With the smallest cut of the sequence first, for each number of stages and size of tensor parallel.
+    pub families: Vec<Vec<Recipe>>,
+}
+
+impl<'a> Outlines<'a> {
+    pub fn new(search: &'a Search<'a>) -> Self {
+        let (flow, segments) = (search.flow, &search.segments);
+        let seconds = floor::seconds_by_node(flow, search.cluster);
+        let floor = |segment| segments.operators(segment).iter().map(|&own| seconds[flow.node_ids[own]]).sum();
+        let relief = |keep| Relief::of(flow, &recomputed(flow, segments, |segment| in_layers(search, segment, keep)));
+        let reliefs = match *search.options.recompute.unwrap_or(Recompute::Full).choices() {
+            [all, costly, .., least] => {
+                let [all, costly, least] = [all, costly, least].map(relief);
+                vec![all, costly, costly.towards(least, 0.25), costly.towards(least, 0.6), least]
+            }
+            ref few => few.iter().copied().map(relief).collect(),
+        };
+        let floors = (0..segments.len()).map(floor).collect();
+        Self { search, floors, reliefs: reliefs.into_iter().dedup().collect(), families: families(search) }
+    }
+
+    /// Room for every slice that any outline may need.
+    pub fn slices<T>(&self) -> Slices<T> {
+        let counts = self.families.iter().flatten().flat_map(|&recipe| self.microbatches(recipe));
+        counts.map(|count| (count, OnceLock::new())).collect()
+    }
+
+    /// From the most to the fewest.
+    pub fn microbatches(&self, recipe: Recipe) -> Vec<u64> {
+        let (search, own) = (self.search, self.search.samples().div_ceil(recipe.dp));
+        if let Some(count) = search.options.microbatches {
+            return vec![count.get()];
+        }
+        if search.has_outside_loss || !search.batching.as_ref().is_ok_and(|batching| batching.cuts_anything()) {
+            return vec![1];
+        }
+        let sizes = divisors(own).into_iter().merge((0..own.ilog2() + 1).map(|power| 1 << power));
+        sizes.map(|size| own.div_ceil(size)).filter(|&count| count <= MOST_MICROBATCHES).dedup().collect()
+    }
+
+    /// The outlines of one family that could take less than `bar` seconds.
+    pub fn walk<'s>(&self, family: &[Recipe], bar: f64, sliced: impl Fn(u64) -> &'s Search<'s>) -> Vec<Outline> {
+        let least = |found: &[Outline]| found.iter().map(|own| own.estimate).min_by(f64::total_cmp);
+        let extend = |found: &mut Vec<Outline>, more: Vec<Outline>| {
+            let is_worse =
+                least(found).is_some_and(|best| least(&more).is_none_or(|own| own > best * (1.0 + PATIENCE)));
+            found.extend(more);
+            !is_worse
+        };
+        let of_recipe = |recipe: Recipe| {
+            let mut found = Vec::new();
+            for count in self.microbatches(recipe) {
+                let pacings = self.pacings(recipe, count).filter(|&pacing| self.floor(recipe, pacing) < bar);
+                let more = pacings.filter_map(|pacing| self.relieve(sliced(count), recipe, pacing)).collect_vec();
+                if !extend(&mut found, more) {
+                    break;
+                }
+            }
+            found
+        };
+        let mut found = Vec::new();
+        family.iter().take_while(|&&recipe| extend(&mut found, of_recipe(recipe))).for_each(drop);
+        found
+    }
+
+    fn pacings(&self, recipe: Recipe, microbatches: u64) -> impl Iterator<Item = Pacing> {
+        let plain = Pacing { microbatches, ..self.search.pacing(recipe, Relief::NONE) };
+        let interleave = (self.search.segments.layers.len() as u64 / recipe.pp).clamp(1, MOST_INTERLEAVE);
+        [plain, Pacing { interleave, ..plain }].into_iter().dedup().filter(|pacing| pacing.schedule().is_valid())
+    }
+
+    /// The step if only compute, uneven shares and the bubble took time.
+    fn floor(&self, recipe: Recipe, pacing: Pacing) -> f64 {
+        let samples = self.search.samples();
+        let share = samples.div_ceil(pacing.microbatches).div_ceil(recipe.dp) as f64 / samples as f64;
+        self.floors.iter().sum::<f64>() * share / (recipe.cp * recipe.tp) as f64
+            * pacing.each()
+            * self.imbalance(pacing)
+    }
+
+    /// The slowest stage over the mean. A boundary misses its best place by a quarter of a segment, on average.
+    fn imbalance(&self, pacing: Pacing) -> f64 {
+        let (stages, total) = (pacing.stages.count as f64, self.floors.iter().sum::<f64>().max(f64::MIN_POSITIVE));
+        let largest = self.floors.iter().copied().fold(0.0, f64::max);
+        (1.0 + (stages - 1.0) / (3 * self.floors.len()) as f64).max(largest * stages / total)
+    }
+
+    /// With as much recomputation as pays.
+    pub fn relieve(&self, search: &Search, recipe: Recipe, pacing: Pacing) -> Option<Outline> {
+        let mut best: Option<Outline> = None;
+        for &relief in &self.reliefs {
+            let pacing = Pacing { relief, ..pacing };
+            let Some((estimate, is_tight)) = self.estimate(&free_space(search, recipe, pacing)) else { continue };
+            if best.is_some_and(|best| best.estimate <= estimate) {
+                break;
+            }
+            best = Some(Outline { recipe, pacing, estimate });
+            if !is_tight {
+                break;
+            }
+        }
+        best
+    }
+
+    /// With whether the memory limit raises it. `None` if nothing fits.
+    pub fn estimate(&self, space: &Space) -> Option<(f64, bool)> {
+        let bytes = room(space, self.search.limit)?;
+        let problem = space.folded();
+        let mut solver = Solver::new(&problem);
+        let fastest = solver.solve(Limits::NONE).ok()?;
+        // Layers may differ, so the bound that mixes two answers is nearly reached.
+        let cost = if fastest.bytes > bytes {
+            solver.solve(Limits { bytes, ..Limits::NONE }).ok()?.lower_bound
+        } else {
+            fastest.cost
+        };
+        let (pacing, machine) = (space.prices.pacing, &space.prices.machine);
+        let mut estimate = cost as f64 * self.imbalance(pacing);
+        if self.search.options.objective == Objective::Time {
+            let launches = (2 + machine.mesh.rank() / 2) * self.search.segments.planned();
+            estimate = estimate.max(launches as f64 * machine.profile.launch_seconds * pacing.each() * 1e9)
+                + self.sends(space) * 1e9;
+        }
+        Some((estimate, fastest.bytes > bytes))
+    }
+
+    /// Without interleaving, each microbatch waits for one send each way.
+    fn sends(&self, space: &Space) -> f64 {
+        let (pacing, machine) = (space.prices.pacing, &space.prices.machine);
+        if pacing.stages.count == 1 {
+            return 0.0;
+        }
+        let bytes = boundary_bytes(space.flow, self.search) / machine.mesh.devices() as f64;
+        let hidden = machine.profile.interference * pacing.interleave as f64;
+        let exposed = pacing.microbatches as f64 * if pacing.interleave == 1 { 1.0 } else { hidden };
+        2.0 * machine.send_seconds(0, pacing.stages.count as u32 - 1, bytes) * (exposed + pacing.stages.count as f64)
+    }
+}
+
+/// What the solver may hold through the step, once some is left for what is short-lived.
+pub(super) fn room(space: &Space, limit: u64) -> Option<u64> {
+    let short_lived = space.has_plans().then(|| space.least_scratch())?;
+    let buffers = (2 * space.prices.overlap.window_bytes).min(limit / 32);
+    limit.checked_sub(short_lived.saturating_add(buffers)).filter(|&bytes| bytes >= space.least_bytes())
+}
+
+pub(super) fn free_space<'s>(search: &'s Search, recipe: Recipe, pacing: Pacing) -> Space<'s> {
+    let mesh = search.mesh_for(recipe);
+    let uses = recipe.on(&mesh).map(|uses| uses.into_iter().map(AxisUse::with_free_storage).collect());
+    search.paced(&mesh, pacing, uses, true)
+}
+
+/// What lies outside the layers is seldom worth recomputing.
+fn in_layers(search: &Search, segment: usize, keep: Keep) -> Keep {
+    search.segments.layer_of(segment).map_or(Keep::All, |_| keep)
+}
+
+/// What the segment in the middle hands on.
+fn boundary_bytes(flow: &Flow, search: &Search) -> f64 {
+    let last = search.segments.operators(search.segments.len() / 2).last();
+    let outputs = last.into_iter().flat_map(|&operator| &flow.graph.operators[operator].outputs);
+    outputs.map(|&tensor| flow.shapes[tensor].elements() as f64 * flow.elements[tensor].dtype.bytes() as f64).sum()
+}
+
+fn families(search: &Search) -> Vec<Vec<Recipe>> {
+    let (cluster, fixed) = (search.cluster, search.options.fixed_stages(search.cluster));
+    let most_stages = if search.has_outside_loss { 1 } else { search.segments.layers.len() as u64 };
+    let positions = search.classes.classes.iter().filter(|class| class.meaning == Meaning::Position);
+    let longest = positions.map(|class| class.size).max().unwrap_or(1);
+    let stages = divisors(cluster.devices).into_iter().filter(|&pp| fixed.map_or(pp <= most_stages, |own| own == pp));
+    let with_tp = stages.flat_map(|pp| divisors(cluster.devices / pp).into_iter().map(move |tp| (pp, tp)));
+    let family = |(pp, tp): (u64, u64)| {
+        let rest = cluster.devices / pp / tp;
+        let recipe = |cp| Recipe { dp: rest / cp, cp, tp, pp, sp: true, ..Recipe::default() };
+        let is_allowed = |recipe: &Recipe| match &search.options.mesh {
+            Some(mesh) => recipe.on(mesh).is_some(),
+            None => tp <= cluster.node_size() || !search.pinned.is_empty(),
+        };
+        let recipes = divisors(rest).into_iter().filter(|&cp| cp <= longest).map(recipe).filter(is_allowed);
+        let mut recipes =
+            recipes.filter(|&recipe| search.pinned.lie_on(search.flow, &search.mesh_for(recipe))).collect_vec();
+        // Replicas without a sample are idle, so such recipes are the last resort.
+        recipes.drain(
+            ..recipes.partition_point(|recipe| recipe.dp > search.samples()).min(recipes.len().saturating_sub(1)),
+        );
+        recipes
+    };
+    with_tp.map(family).filter(|family| !family.is_empty()).collect()
+}

@@ -1,0 +1,305 @@
+//! The search over microbatches, recomputation and pipelines: outlines are ranked, and the best are solved in full,
+//! given their boundaries and simulated.
+
+use itertools::{Itertools, iproduct};
+use rayon::prelude::*;
+use shardwise_cost::{Account, Machine, Schedule, Stages, accounts};
+use shardwise_layout::divisors;
+use shardwise_solver::{Limits, Solver};
+use shardwise_spmd::{Sharding, Staging, lower};
+
+use super::chain::{Chain, Partition};
+use super::outlines::{Outline, Outlines, free_space, room};
+use super::{Candidate, Fit, Search, Trial, WORTH_A_SCHEDULE, WORTH_AN_AXIS};
+use crate::recompute::{Keep, Relief, recomputed};
+use crate::space::{Pacing, Space};
+use crate::{Method, Objective, Recipe, Recompute};
+
+/// How many outlines are solved in full, and how far over the best their estimates may be.
+const FINALISTS: usize = 10;
+const DOUBT: f64 = 0.08;
+/// How many of the best outlines are also tried as plain recipes, and how many of those are priced as baselines.
+const RECIPE_OUTLINES: usize = 24;
+const RECIPES: usize = 4;
+/// How many outlines are searched for the least memory when nothing fits.
+const LEAN_OUTLINES: usize = 2;
+const INTERLEAVES: [usize; 10] = [1, 2, 3, 4, 5, 6, 8, 10, 12, 16];
+/// How often the solver's limit, and then each stage's, is put right by what the simulator finds.
+const ROUNDS: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Staged {
+    pub trials: Vec<Trial>,
+    /// The most promising layouts that people could have written.
+    pub recipes: Vec<Recipe>,
+}
+
+pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + Clone) -> Staged {
+    let fastest = |pick: fn(&Fit) -> &Option<Candidate>| {
+        plain
+            .clone()
+            .filter_map(|trial| pick(&trial.fit).as_ref())
+            .map(|own| own.timing.step_seconds)
+            .fold(f64::INFINITY, f64::min)
+    };
+    let (best, unlimited) = (fastest(|fit| &fit.best), fastest(|fit| &fit.too_large));
+    let is_by_time = search.options.objective == Objective::Time && search.options.search != Method::Propagate;
+    if search.flow.job.inference || (best.is_finite() && (!is_by_time || search.is_late())) {
+        return Staged::default();
+    }
+    let mut outlines = Outlines::new(search);
+    // On one stage, microbatches and recomputation only trade time for memory.
+    let is_tight = best.is_infinite() || unlimited < best || plain.clone().any(|trial| trial.lean_bytes > search.limit);
+    outlines.families.retain(|family| is_tight || family[0].pp > 1);
+    let (flows, searches) = (outlines.slices(), outlines.slices());
+    let sliced = |count: u64| {
+        searches[&count].get_or_init(|| search.on(flows[&count].get_or_init(|| search.slice(count)).as_ref(), count))
+    };
+
+    let families = outlines.families.iter().collect();
+    let ranked =
+        search.options.progress.map(families, |family| outlines.walk(family, best / (1.0 + WORTH_A_SCHEDULE), sliced));
+    let is_new = |own: &Outline| {
+        let Pacing { stages, microbatches, relief, .. } = own.pacing;
+        stages.count > 1 || microbatches > 1 || relief != outlines.reliefs[0]
+    };
+    let mut ranked = ranked.into_iter().flatten().filter(|own| is_new(own) && own.estimate < best * 1e9).collect_vec();
+    ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
+    let key = |own: &Outline| (own.recipe.mesh(), own.recipe.cp, own.recipe.pp, own.pacing.microbatches);
+    let mut ranked = ranked.into_iter().unique_by(key).take(RECIPE_OUTLINES).collect_vec();
+    let hybrids = ranked.iter().take(FINALISTS / 2).copied().collect();
+    ranked.extend(
+        search
+            .options
+            .progress
+            .map(hybrids, |own| hybrid(&outlines, sliced(own.pacing.microbatches), own))
+            .into_iter()
+            .flatten(),
+    );
+    ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
+
+    let near = |own: &&Outline| own.estimate <= ranked[0].estimate * (1.0 + DOUBT);
+    let finalists = ranked.iter().take_while(near).take(FINALISTS).enumerate().collect();
+    let finish = |(place, own): (usize, &Outline)| {
+        (place == 0 || !search.is_late()).then(|| finish(sliced(own.pacing.microbatches), own))
+    };
+    let mut trials = search.options.progress.map(finalists, finish).into_iter().flatten().collect_vec();
+    // Estimates may be wrong about memory, and then those further down are the only hope.
+    for own in ranked.iter().skip(trials.len()) {
+        if best.is_finite() || trials.iter().any(|trial| trial.fit.best.is_some()) {
+            break;
+        }
+        trials.extend(finish((0, own)));
+    }
+    Staged { trials, recipes: recipes(&outlines, &ranked, sliced) }
+}
+
+/// The outline with its replicas on two axes, if it gains by storing parameters cut along the inner one alone.
+fn hybrid(outlines: &Outlines, search: &Search, own: Outline) -> Option<Outline> {
+    let inner = divisors(own.recipe.dp).into_iter().filter(|&fsdp| 1 < fsdp && fsdp < own.recipe.dp);
+    let recipes = inner.map(|fsdp| Recipe { dp: own.recipe.dp / fsdp, fsdp, ..own.recipe });
+    let recipes =
+        recipes.filter(|recipe| search.options.mesh.is_none() && search.pinned.lie_on(search.flow, &recipe.mesh()));
+    let best = recipes
+        .filter_map(|recipe| outlines.relieve(search, recipe, own.pacing))
+        .min_by(|a, b| a.estimate.total_cmp(&b.estimate));
+    best.filter(|best| best.estimate < own.estimate * (1.0 - WORTH_AN_AXIS))
+}
+
+/// The best of the outlines when all layers store and recompute alike, and chunks have as many layers.
+fn recipes<'s>(outlines: &Outlines, ranked: &[Outline], sliced: impl Fn(u64) -> &'s Search<'s> + Sync) -> Vec<Recipe> {
+    let (search, most) = (outlines.search, outlines.search.options.recompute.unwrap_or(Recompute::Full));
+    let allowed =
+        Recompute::ALL.into_iter().filter(|&own| own <= most && (own == Recompute::None || most == Recompute::Full));
+    let reliefs =
+        allowed.map(|own| (own, Relief::of(search.flow, &own.operators(search.flow, &search.segments)))).collect_vec();
+    let layers = search.segments.layers.len() as u64;
+    let variants = |outline: &Outline| {
+        let (own, count) = (outline.recipe, outline.pacing.microbatches);
+        let size = search.samples().div_ceil(own.dp * own.fsdp * count);
+        let interleaves = (1..=(layers / own.pp).clamp(1, 16))
+            .filter(|&interleave| Pacing { interleave, ..outline.pacing }.schedule().is_valid());
+        let interleave = interleaves
+            .rev()
+            .find(|interleave| layers.is_multiple_of(interleave * own.pp))
+            .filter(|_| outline.pacing.interleave > 1);
+        let own = Recipe {
+            microbatch: (count > 1 || own.pp > 1).then_some(size),
+            interleave: interleave.unwrap_or(1),
+            sp: own.tp > 1,
+            ..own
+        };
+        let uneven = (layers.div_ceil(own.pp) * own.pp) as f64 / layers as f64;
+        let zeros = if own.dp * own.fsdp * own.cp > 1 { &[1, 2, 3][..] } else { &[0] };
+        let estimate = |(&zero, &(recompute, relief)): (&u8, &(Recompute, Relief))| {
+            let recipe = match zero {
+                0 => Recipe { recompute, ..own },
+                3 if own.dp * own.fsdp > 1 && own.fsdp == 1 => Recipe { dp: 1, fsdp: own.dp, recompute, ..own },
+                zero => Recipe { zero: Some(zero), recompute, ..own },
+            };
+            let (mesh, pacing) = (search.mesh_for(recipe), search.pacing(recipe, relief));
+            let space =
+                (pacing.microbatches == count).then(|| sliced(count).paced(&mesh, pacing, recipe.on(&mesh), false))?;
+            Some((outlines.estimate(&space)?.0 * uneven, recipe))
+        };
+        iproduct!(zeros, &reliefs).filter_map(estimate).min_by(|a, b| a.0.total_cmp(&b.0))
+    };
+    let estimated: Vec<_> = ranked.par_iter().filter_map(variants).collect();
+    estimated.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).take(RECIPES).map(|(_, recipe)| recipe).collect()
+}
+
+/// Solves an outline's mesh without its recipe, where it has few enough axes.
+fn finish(search: &Search, outline: &Outline) -> Trial {
+    let mesh = search.mesh_for(outline.recipe);
+    let free = search.paced(&mesh, outline.pacing, None, true);
+    let is_free = mesh.live_axes().len() <= if search.options.search == Method::Exact { 3 } else { 2 };
+    let bound = (!is_free).then(|| free.bound_without_routes(search.limit));
+    let space = if is_free { free } else { free_space(search, outline.recipe, outline.pacing) };
+    let mut fit = Fit::IMPOSSIBLE;
+    if let Some(mut bytes) = room(&space, search.limit) {
+        let problem = space.problem();
+        let mut solver = Solver::new(&problem);
+        for round in 0..ROUNDS {
+            let Ok(solution) = solver.solve(Limits { bytes, ..Limits::NONE }) else { break };
+            Stager::new(search, &space, space.sharding(&solution.choices), solution.cost).offer_to(&mut fit);
+            if fit.best.is_some() || solution.bytes == space.least_bytes() {
+                break;
+            }
+            bytes = solution.bytes.saturating_sub((search.limit / 16) << round).max(space.least_bytes());
+        }
+        fit.lower_bound = bound.unwrap_or_else(|| solver.lower_bound(search.limit));
+    }
+    Trial { is_plain: false, ..Trial::new(&space, None, fit) }
+}
+
+/// Finds the staging for one sharding.
+struct Stager<'a> {
+    search: &'a Search<'a>,
+    space: &'a Space<'a>,
+    sharding: Sharding,
+    objective: u64,
+    keeps: &'static [Keep],
+    chain: Chain,
+}
+
+impl<'a> Stager<'a> {
+    /// Takes each segment's account from a program of one stage, for each choice of what to keep.
+    fn new(search: &'a Search<'a>, space: &'a Space<'a>, mut sharding: Sharding, objective: u64) -> Self {
+        let (flow, segments) = (search.flow, &search.segments);
+        let keeps = search.options.recompute.unwrap_or(Recompute::Full).choices();
+        let mut by_segment = vec![Vec::new(); segments.len()];
+        for &keep in keeps {
+            sharding.staging =
+                Staging { stages: 1, recomputed: recomputed(flow, segments, |_| keep), ..space.staging.clone() };
+            let program = lower(flow, &sharding, space.prices.overlap, &|root, from, to| space.route(root, from, to));
+            let accounts = accounts(&program, flow, &space.prices.machine);
+            for (segment, own) in by_segment.iter_mut().enumerate() {
+                let sum = own.push_mut(Account::default());
+                segments.operators(segment).iter().for_each(|&operator| *sum += accounts[operator]);
+            }
+        }
+        Self { search, space, sharding, objective, keeps, chain: Chain::new(by_segment) }
+    }
+
+    /// Simulates the two most promising numbers of chunks, and the better of them with its stages elsewhere on the cluster.
+    fn offer_to(&self, fit: &mut Fit) {
+        let (plain, segments) = (self.space.prices.pacing.schedule(), &self.search.segments);
+        let first_guess = self.search.limit.saturating_sub(self.space.least_scratch()) as f64;
+        let budgets = vec![first_guess; plain.stages];
+        let schedules = INTERLEAVES.map(|interleave| Schedule { interleave, ..plain }).into_iter();
+        let schedules = schedules.filter(|own| {
+            own.is_valid() && (own.interleave == 1 || own.stages * own.interleave <= segments.layers.len())
+        });
+        // Each further chunk has sends and first gathers of its own, which accounts do not show.
+        let promise = |own: Schedule| {
+            let seconds = self.chain.step_seconds(own, &self.chain.partition(own, &budgets)?);
+            Some((seconds * (1.0 + own.interleave as f64 * 1e-3), own))
+        };
+        for (_, schedule) in schedules.filter_map(promise).sorted_by(|a, b| a.0.total_cmp(&b.0)).take(2) {
+            self.settle(schedule, budgets.clone(), fit);
+        }
+        let (cluster, mesh) = (self.search.cluster, &self.sharding.mesh);
+        let machine = |axis| {
+            Machine::new(
+                cluster,
+                mesh,
+                Stages { axis, ..self.space.prices.pacing.stages },
+                self.search.flow.job.software,
+            )
+        };
+        let farthest = |machine: &Machine| machine.level_between(0, plain.stages as u32 - 1);
+        let nearer = (1..=mesh.rank()).map(machine).find(|own| farthest(own) < farthest(&self.space.prices.machine));
+        if let (Some(machine), Some(best)) = (nearer, &fit.best) {
+            let moved = self.play(&machine, best.sharding.staging.clone());
+            if moved.peak.bytes <= self.search.limit
+                && moved.timing.step_seconds < best.timing.step_seconds * (1.0 - WORTH_AN_AXIS)
+            {
+                fit.offer(moved);
+            }
+        }
+    }
+
+    /// Moves each stage's budget by what the simulator finds beyond the accounts, until the partition stays.
+    fn settle(&self, schedule: Schedule, mut budgets: Vec<f64>, fit: &mut Fit) {
+        let (limit, mut tried) = (self.search.limit as f64, Vec::new());
+        for round in 0..ROUNDS {
+            let Some(partition) = self.chain.partition(schedule, &budgets).filter(|own| !tried.contains(own)) else {
+                return;
+            };
+            let candidate = self.play(&self.space.prices.machine, self.staging(&partition));
+            for ((budget, &peak), counted) in budgets.iter_mut().zip(&candidate.peak.stage_bytes).zip(&partition.bytes)
+            {
+                let room = counted + limit - peak as f64 - limit * 1e-3 * (round * round) as f64;
+                // After the first round budgets only shrink, so that the rounds end on something that fits.
+                *budget = if round == 0 { room } else { budget.min(room) };
+            }
+            if candidate.peak.bytes <= self.search.limit {
+                fit.offer(candidate);
+                if round > 0 {
+                    return;
+                }
+            }
+            tried.push(partition);
+        }
+    }
+
+    fn staging(&self, Partition { chunks, choices, .. }: &Partition) -> Staging {
+        let segments = &self.search.segments;
+        let starts = segments.starts((1..chunks.len()).filter(|&segment| chunks[segment - 1] != chunks[segment]));
+        let recomputed = recomputed(self.search.flow, segments, |segment| self.keeps[choices[segment]]);
+        Staging { starts, recomputed, ..self.space.staging.clone() }
+    }
+
+    fn play(&self, machine: &Machine, staging: Staging) -> Candidate {
+        let sharding =
+            Sharding { staging: Staging { scattered: machine.scattered(), ..staging }, ..self.sharding.clone() };
+        Candidate::play_on(machine, self.space, sharding, self.objective, self.space.prices.overlap)
+    }
+}
+
+/// What `lean` makes of the outlines that hold the least, with the smallest microbatches and the most recomputation.
+pub(super) fn leanest(search: &Search, lean: impl Fn(&Space) -> Option<Candidate> + Sync) -> Vec<Candidate> {
+    if search.flow.job.inference || search.options.recipe.is_some() {
+        return Vec::new();
+    }
+    let outlines = Outlines::new(search);
+    let (flows, searches) = (outlines.slices(), outlines.slices());
+    let keep = *search.options.recompute.unwrap_or(Recompute::Full).choices().last().expect("keeping all is a choice");
+    let dropped = recomputed(search.flow, &search.segments, |_| keep);
+    let relief = Relief::of(search.flow, &dropped);
+    let space = |recipe: Recipe| {
+        let microbatches = outlines.microbatches(recipe)[0];
+        let flow = flows[&microbatches].get_or_init(|| search.slice(microbatches));
+        let sliced: &Search = searches[&microbatches].get_or_init(|| search.on(flow.as_ref(), microbatches));
+        free_space(sliced, recipe, Pacing { microbatches, ..search.pacing(recipe, relief) })
+    };
+    let bytes = |recipe: &Recipe| {
+        let space = space(*recipe);
+        // Stages are never as equal as the solver takes them to be.
+        (space.least_bytes() as f64 * (1.0 + recipe.pp as f64 / search.segments.len() as f64)) as u128
+            + u128::from(space.least_scratch())
+    };
+    let recipes =
+        outlines.families.iter().flatten().copied().sorted_by_cached_key(bytes).take(LEAN_OUTLINES).collect_vec();
+    recipes.into_par_iter().filter_map(|recipe| lean(&search.evenly(space(recipe), dropped.clone()))).collect()
+}

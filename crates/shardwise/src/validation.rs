@@ -1,0 +1,42 @@
+//! Which published runs, if any, speak for a prediction.
+
+use shardwise_graph::{Op, Operator};
+use shardwise_spmd::Flow;
+
+use crate::plan_file::Validation;
+use crate::{Cluster, Optimizer, Precision, Software};
+
+/// The smallest model among the runs has a few more.
+const LEAST_PARAMETERS: u64 = 100_000_000;
+
+/// For some software on the devices whose names start so: the runs, and the mean error of their predicted step times.
+/// The accuracy benchmark fails when these are not what it finds.
+pub const VALIDATED: [(Software, &str, Validation); 6] = [
+    (Software::TorchEager, "A100", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::TorchEager, "H100", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::TorchCompile, "H100", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::MegatronCore, "H100", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::MegatronCore, "B200", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::Megatron2022, "A100", Validation { runs: 0, mean_error: 0.0 }),
+];
+
+/// All the runs train every weight of a dense decoder with Adam, in 16 bits.
+pub(crate) fn of(flow: &Flow, cluster: &Cluster) -> Option<Validation> {
+    let (graph, job) = (flow.graph, flow.job);
+    let is_causal = |own: &Operator| matches!(own.op, Op::Attention(it) if it.causal || it.masks_are_causal);
+    let is_usual = |id| match &graph.operators[id] {
+        own if is_causal(own) => true,
+        Operator { op: Op::MatMul(_) | Op::Gemm(_), .. } => true,
+        Operator { op: Op::TopK(_), .. } => false,
+        own => own.op.has_rule() && flow.node(id).refined.rule.products.is_empty(),
+    };
+    let is_alike = (job.optimizer, job.precision) == (Optimizer::Adam, Precision::Bf16)
+        && graph.parameters() >= LEAST_PARAMETERS
+        && graph.tensors.indices().all(|tensor| !flow.is_parameter(tensor) || flow.elements[tensor].gradient)
+        && graph.operators.iter().any(is_causal)
+        && flow.planned().all(is_usual);
+    let row = VALIDATED
+        .iter()
+        .find(|(software, device, _)| *software == job.software && cluster.device.name.starts_with(device));
+    row.filter(|_| is_alike).map(|&(.., validation)| validation)
+}
