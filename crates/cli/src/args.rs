@@ -40,6 +40,11 @@ pub enum Command {
     /// Choose a strategy for each node of a problem file, at the least cost within its memory limit
     #[command(after_help = "Example:\n  shardwise solve problem.json.gz --time-limit 30")]
     Solve(crate::solve::SolveArgs),
+    /// Write a cluster file from timings of your own devices, or from the output of nccl-tests
+    #[command(
+        after_help = "Examples:\n  torchrun --nproc-per-node 8 -m shardwise calibrate -o cluster.toml\n  shardwise calibrate all_reduce.log all_gather.log --preset h100 -o cluster.toml"
+    )]
+    Calibrate(crate::calibrate::CalibrateArgs),
 }
 
 #[derive(Args)]

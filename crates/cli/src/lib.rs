@@ -1,6 +1,7 @@
 //! The `shardwise` command, which both the binary and the Python package run.
 
 mod args;
+mod calibrate;
 mod op;
 mod solve;
 mod verify;
@@ -15,6 +16,7 @@ use shardwise::{Error, Model, ModelOptions};
 
 pub use crate::args::JobArgs;
 use crate::args::{Cli, Command, PlanArgs};
+pub use crate::calibrate::Timer;
 
 /// Planning makes many small tables on many threads, which this serves faster than the system's allocator.
 #[global_allocator]
@@ -29,7 +31,7 @@ const NOTHING_FITS: u8 = 3;
 pub type ModelReader<'a> = &'a dyn Fn(&Path, &ModelOptions) -> Result<Model, Error>;
 
 /// Runs a command line, which starts with the command's own name, and returns its exit status.
-pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader) -> u8 {
+pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader, timer: Option<Timer>) -> u8 {
     let start = Instant::now();
     let command = match Cli::try_parse_from(words) {
         Ok(cli) => cli.command,
@@ -41,6 +43,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader) -> u8
     let mut done = DONE;
     let outcome = match command {
         Command::Plan(args) => plan(&args, reader, start),
+        Command::Calibrate(args) => calibrate::run(&args, timer),
         Command::Op(args) => op::run(&args),
         Command::Solve(args) => solve::run(&args, start),
         Command::Verify(args) => verify::run(&args, start).map(|verdict| {

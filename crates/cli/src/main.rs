@@ -5,5 +5,5 @@ use std::process::ExitCode;
 use shardwise::Model;
 
 fn main() -> ExitCode {
-    shardwise_cli::run(std::env::args_os(), &|path, options| Model::load(path, options)).into()
+    shardwise_cli::run(std::env::args_os(), &|path, options| Model::load(path, options), None).into()
 }

@@ -6,8 +6,7 @@ use std::path::Path;
 use itertools::Itertools;
 use serde::Deserialize;
 use shardwise_cost::Cluster;
-use shardwise_cost::calibrate::{CollectiveTime, LARGE_BYTES, errors, fit_level};
-use shardwise_layout::Collective::{AllGather, AllReduce, AllToAll, Permute, ReduceScatter};
+use shardwise_cost::calibrate::{CollectiveTime, LARGE_BYTES, collective_named, errors, fit_level};
 
 /// By the start of a GPU's name: a preset, or a file in `clusters/`.
 const CLUSTERS: [(&str, &str); 7] = [
@@ -74,9 +73,7 @@ fn load(spec: &str) -> Cluster {
 }
 
 fn point(row: Row) -> Option<Point> {
-    let name = if row.collective == "send_recv" { Permute.name() } else { &row.collective };
-    let collective =
-        [AllGather, ReduceScatter, AllReduce, AllToAll, Permute].into_iter().find(|own| own.name() == name);
+    let collective = collective_named(&row.collective.replace("send_recv", "permute"));
     let spec = CLUSTERS.iter().find(|(gpu, _)| row.gpu.starts_with(gpu)).map(|known| known.1);
     let Some((collective, spec)) = collective.zip(spec) else {
         eprintln!("left out: {} on {}", row.collective, row.gpu);

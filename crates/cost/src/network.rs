@@ -10,8 +10,8 @@ use crate::cluster::{Cluster, Level};
 
 /// Prices are kept for sets of this many axes. Larger meshes work out the others at each call.
 const CACHED_AXES: usize = 10;
-/// A collective copies the device's own shard with few of its cores, so at this share of the memory bandwidth.
-const COPY_SHARE: f64 = 0.25;
+/// A collective copies the device's own shard with few of its cores, so at this share of a large kernel's rate.
+const COPY_SHARE: f64 = 5.0 / 16.0;
 /// NCCL's protocols for small messages send flags with the data, and reach this share of the rate.
 const EAGER_SHARE: f64 = 0.45;
 /// Its protocol for large messages waits on memory fences, which multiply the latency by this.
@@ -111,7 +111,7 @@ impl Network {
             mesh: mesh.clone(),
             levels: cluster.levels.clone(),
             launch_seconds: cluster.device.kernel_seconds,
-            copy_bandwidth: cluster.device.memory_bandwidth * COPY_SHARE,
+            copy_bandwidth: cluster.device.memory_bandwidth * cluster.device.memory_efficiency * COPY_SHARE,
             prices: vec![OnceLock::new(); 1 << mesh.rank().min(CACHED_AXES)],
         }
     }

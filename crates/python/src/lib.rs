@@ -4,6 +4,7 @@ mod error;
 mod graph;
 mod plan;
 mod rank;
+mod timing;
 
 use std::ffi::OsString;
 
@@ -12,7 +13,10 @@ use pyo3::prelude::*;
 /// Runs the `shardwise` command and returns its exit status.
 #[pyfunction(signature = (words, reader = None))]
 fn run(py: Python, words: Vec<OsString>, reader: Option<Py<PyAny>>) -> u8 {
-    py.detach(|| shardwise_cli::run(words, &|path, options| graph::read_for_command(reader.as_ref(), path, options)))
+    let reader = reader.as_ref();
+    py.detach(|| {
+        shardwise_cli::run(words, &|path, options| graph::read_for_command(reader, path, options), Some(&timing::take))
+    })
 }
 
 #[pymodule]

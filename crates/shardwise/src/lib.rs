@@ -10,6 +10,7 @@
 //! # Ok::<(), shardwise::Error>(())
 //! ```
 
+pub mod calibrate;
 mod classes;
 mod describe;
 mod error;

@@ -1,5 +1,6 @@
 //! The `shardwise` command, run as users run it.
 
+mod calibrate;
 mod op;
 mod op_families;
 mod oracle;

@@ -1,6 +1,8 @@
 //! Timed collectives, how far [`Network`] is from them, and the constants of a level that bring it closest.
 
 use itertools::Itertools;
+use serde::de::{Deserialize, Deserializer, Error};
+use shardwise_layout::Collective::{AllGather, AllReduce, AllToAll, Permute, ReduceScatter};
 use shardwise_layout::{Axes, Collective, Mesh};
 
 use super::simplex;
@@ -15,8 +17,9 @@ const EVIDENCE: f64 = 0.01;
 /// Constants are fitted as logarithms, so none starts from less.
 const SHORTEST_SECONDS: f64 = 1e-8;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Deserialize)]
 pub struct CollectiveTime {
+    #[serde(deserialize_with = "by_name")]
     pub collective: Collective,
     pub nodes: u64,
     /// The members in each node. Across nodes, it divides the size of a node.
@@ -24,6 +27,15 @@ pub struct CollectiveTime {
     /// The whole tensor, as in nccl-tests: for an all-gather, the result.
     pub bytes: u64,
     pub seconds: f64,
+}
+
+/// The inverse of [`Collective::name`].
+pub fn collective_named(name: &str) -> Option<Collective> {
+    [AllGather, ReduceScatter, AllReduce, AllToAll, Permute].into_iter().find(|own| own.name() == name)
+}
+
+fn by_name<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Collective, D::Error> {
+    collective_named(&String::deserialize(deserializer)?).ok_or_else(|| D::Error::custom("an unknown collective"))
 }
 
 impl CollectiveTime {
@@ -43,7 +55,7 @@ impl CollectiveTime {
     }
 
     fn predicted(&self, network: &Network) -> f64 {
-        let shards = if self.collective == Collective::AllGather { self.ranks() } else { 1 };
+        let shards = if self.collective == AllGather { self.ranks() } else { 1 };
         network.seconds(self.collective, Axes::from_iter([0, 2]), self.bytes as f64 / shards as f64)
     }
 }
@@ -98,13 +110,13 @@ pub fn fit_level(cluster: &Cluster, index: usize, times: &[CollectiveTime]) -> L
         let (constants, cost) = simplex::fit(&prior[..count], &guess[..count], error);
         (constants, cost + if in_switch == base.all_reduce_bandwidth.is_some() { 0.0 } else { EVIDENCE })
     };
-    // Only other collectives beside all-reduce can show that switches add up.
-    let kinds = times.iter().map(|time| time.collective == Collective::AllReduce).unique().count();
-    let in_switch = (kinds == 2 || base.all_reduce_bandwidth.is_some()).then(|| fit(true));
+    // All-reduce alone cannot tell switches that add up from faster links, so then it only adjusts what is known.
+    let [has_sums, has_others] =
+        [true, false].map(|sums| times.iter().any(|own| (own.collective == AllReduce) == sums));
+    let in_switch = (has_sums && (has_others || base.all_reduce_bandwidth.is_some())).then(|| fit(true));
     let plain = fit(false);
     let mut constants = in_switch.filter(|fitted| fitted.1 < plain.1).unwrap_or(plain).0;
-    let is_idle = kinds == 2 && error(&constants[..3]) < error(&constants) + EVIDENCE / 10.0;
-    if is_idle {
+    if error(&constants[..3]) < error(&constants) + EVIDENCE / 10.0 {
         constants.truncate(3);
     }
     level(&constants)
@@ -113,7 +125,7 @@ pub fn fit_level(cluster: &Cluster, index: usize, times: &[CollectiveTime]) -> L
 /// A level read straight off `times`, to start a fit from.
 pub fn rough_level(name: String, times: &[CollectiveTime]) -> Level {
     let links = |time: &CollectiveTime| match time.collective {
-        Collective::AllToAll | Collective::Permute => 1,
+        AllToAll | Permute => 1,
         _ if time.nodes == 1 => 1,
         _ => time.per_node,
     };

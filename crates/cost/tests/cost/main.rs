@@ -1,4 +1,5 @@
 //! Tests of the crate through its public interface.
 
+mod calibrate;
 mod clusters;
 mod times;
