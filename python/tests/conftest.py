@@ -1,9 +1,19 @@
+import gc
+import os
+
 import pytest
+
+
+def pytest_collection_finish():
+    """What the tests have imported stays for good, so no collection need walk it."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     """Captures are cached for one run of the tests, and never in the user's folder."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SHARDWISE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SHARDWISE_CACHE", str(shared / "captures"))
         yield

@@ -1,5 +1,7 @@
 """Runs a function on real gloo processes, over loopback."""
 
+import fcntl
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -9,21 +11,39 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardwise.capture import Capture
+
 # Ranks are forked from a process that has imported these once.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
-        "models",
         "peft",
+        "pytest",
         "shardwise.runtime.parallel",
         "torch._dynamo",
         "torch.distributed.checkpoint",
+        "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
     ]
 )
 
 
+def _export_in_turn(lock):
+    """The first rank to need an export makes it, and the others find it in the cache."""
+    export = Capture._export
+
+    def in_turn(*arguments, **keywords):
+        with open(lock, "w") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            return export(*arguments, **keywords)
+
+    Capture._export = in_turn
+
+
 def _rank(rank, count, store, environment, results, work, arguments):
+    # A full collection would walk all that was imported, and so copy every page that the fork shares.
+    gc.freeze()
+    _export_in_turn(f"{store}.exporting")
     os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     try:

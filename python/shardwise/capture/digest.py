@@ -20,6 +20,8 @@ _BASIC = sys.stdlib_module_names | {"torch", "numpy", "typing_extensions", "shar
 # Beyond this many objects, an export is quicker.
 _MOST = 1_000_000
 _SMALL = 1024
+# These differ from process to process: transformers keeps a `hash` of a config, and diffusers a set's order.
+_UNSTABLE_KEYS = ("_original_object_hash", "_use_default_values")
 
 Parts = tuple[str, list[Any]]
 
@@ -64,8 +66,7 @@ def _parts(value: Any, is_installed: bool) -> Parts:
     if kind in (set, frozenset):
         return "set", sorted(value, key=lambda item: repr(item) if type(item) in _ATOMS else str(type(item)))
     if issubclass(kind, dict) and _is_basic(kind.__module__):
-        # Hugging Face keeps a `hash` of its generation config, which differs from process to process.
-        return "dict", [part for entry in value.items() if entry[0] != "_original_object_hash" for part in entry]
+        return "dict", [part for entry in value.items() if entry[0] not in _UNSTABLE_KEYS for part in entry]
     if issubclass(kind, torch.nn.Module):
         return _module(value)
     if issubclass(kind, ModuleType):
