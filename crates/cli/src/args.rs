@@ -112,7 +112,7 @@ pub struct JobArgs {
     /// The most that the search may recompute; selective is norms and activations [default: full]
     #[arg(long, ignore_case = true, value_parser = named(Recompute::ALL, Recompute::name))]
     recompute: Option<Recompute>,
-    /// Price a hand-written layout in place of a search, such as fsdp=8,tp=8; the keys are dp, fsdp, cp, tp, pp, zero, sp, microbatch, interleave and recompute
+    /// Price a hand-written layout in place of a search, such as fsdp=8,tp=8; the keys are dp, fsdp, cp, tp, pp, ep, zero, sp, microbatch, interleave and recompute
     #[arg(long)]
     recipe: Option<Recipe>,
     /// Fix the strategy of the operators, modules or parameters whose names match, such as '*.up_proj=[[8,1,1],[1,1]]'

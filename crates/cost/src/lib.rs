@@ -11,6 +11,7 @@ mod machine;
 mod memory;
 mod network;
 mod presets;
+mod routed;
 mod schedule;
 mod software;
 mod timeline;

@@ -99,6 +99,10 @@ impl<'a> Machine<'a> {
     /// One pass of an operator that does `work`.
     pub fn call_seconds(&self, shard: &Shard, pass: Pass, work: Work) -> f64 {
         let (device, profile) = (self.device, self.profile);
+        if let Some(routed) = shard.routed().filter(|_| work.flops > 0.0) {
+            let products = Work { flops: (work.flops + routed.wasted_flops(pass)) / profile.products, ..work };
+            return device.seconds(&products) + self.stream_seconds(routed.streamed_bytes(pass) * profile.traffic);
+        }
         let (flops, bytes) = match shard.scores() {
             _ if work.flops == 0.0 => (0.0, work.bytes * profile.traffic),
             None => ((work.flops + shard.wasted_flops(pass)) / profile.products, work.bytes),

@@ -2,9 +2,10 @@
 
 use index_vec::{IndexVec, index_vec};
 use serde::{Deserialize, Serialize};
-use shardwise_spmd::{Buffer, BufferId, Content, Flow, Phase, Program};
+use shardwise_spmd::{Action, Buffer, BufferId, Content, Flow, Phase, Program, Step};
 
 use crate::Schedule;
+use crate::routed::Routed;
 
 /// What is in memory at the peak, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +39,12 @@ pub(crate) fn lives(program: &Program) -> Vec<(BufferId, usize, usize)> {
         }
     }
     lives.iter_enumerated().filter_map(|(buffer, life)| life.map(|(first, last)| (buffer, first, last))).collect()
+}
+
+fn workspace_bytes(step: &Step, program: &Program, flow: &Flow) -> u64 {
+    let Action::Call(call) = &step.action else { return 0 };
+    let routed = Routed::new(flow.node(call.operator), &call.strategy, &program.mesh);
+    routed.filter(|_| call.round.is_none()).map_or(0, |routed| routed.workspace_bytes())
 }
 
 /// What one microbatch holds in one chunk.
@@ -81,7 +88,8 @@ impl Peak {
         for (index, (step, change)) in program.steps.iter().zip(changes).enumerate() {
             held += change;
             let most = &mut loads[step.chunk as usize].most[usize::from(index >= backward)];
-            *most = if held > most.0 { (held, index) } else { *most };
+            let bytes = held + i128::from(workspace_bytes(step, program, flow));
+            *most = if bytes > most.0 { (bytes, index) } else { *most };
         }
 
         let worst = |stage: usize| {
@@ -101,6 +109,7 @@ impl Peak {
         let stages: Vec<_> = (0..schedule.stages).map(worst).collect();
         let &(bytes, waiting, chunk, when) = stages.iter().max().expect("there is a stage");
         let (mut memory, mut live) = (Memory { activation_bytes: narrow(waiting), ..Memory::default() }, Vec::new());
+        memory.transient_bytes = program.steps.get(when).map_or(0, |step| workspace_bytes(step, program, flow));
         for (buffer, first, last) in lives {
             let (own, own_chunk) = (&program.buffers[buffer], program.buffers[buffer].chunk as usize);
             let is_resident = own.resident && own_chunk % schedule.stages == chunk % schedule.stages;

@@ -6,6 +6,7 @@ use shardwise_spmd::{Node, Pass};
 use smallvec::SmallVec;
 
 use crate::Work;
+use crate::routed::Routed;
 
 /// Device memory is read in pieces of this size.
 const SECTOR_BYTES: f64 = 32.0;
@@ -16,6 +17,11 @@ const TILE_TERMS: f64 = 160.0;
 const IDLE_ELEMENTS: f64 = 1.5e6;
 /// Longer sums are split among idle cores.
 const LONGEST_SUM: f64 = 8192.0;
+
+/// The FLOPs that a product could have done in the time that it wastes, when each of its results is a sum of `terms`.
+pub(crate) fn wasted_by_shape(results: f64, terms: f64) -> f64 {
+    2.0 * (results * TILE_TERMS + IDLE_ELEMENTS.min(2.0 * results) * terms.min(LONGEST_SUM))
+}
 
 /// An operator's share of the busiest device.
 pub struct Shard<'a> {
@@ -64,10 +70,13 @@ impl<'a> Shard<'a> {
         }
     }
 
-    /// The bytes of one round of statistics.
-    pub fn statistic_bytes(&self) -> u64 {
-        let statistics = &self.node.refined.rule.statistics;
-        self.bytes_of(&statistics.factors, DType::F32).saturating_mul(statistics.words)
+    pub(crate) fn routed(&self) -> Option<Routed<'a>> {
+        Routed::new(self.node, self.strategy, self.mesh)
+    }
+
+    /// What it holds while it runs, beyond its operands and what it keeps.
+    pub fn workspace_bytes(&self) -> u64 {
+        self.routed().map_or(0, |routed| routed.workspace_bytes())
     }
 
     /// `None` unless a windowed factor is cut.
@@ -100,7 +109,7 @@ impl<'a> Shard<'a> {
             }
         };
         let dtype = self.node.inputs.first().map_or(DType::F32, |input| input.dtype);
-        Work { flops, dtype, bytes, kernels: u32::from(bytes > 0.0) }
+        Work { flops, dtype, bytes, kernels: self.routed().map_or(u32::from(bytes > 0.0), |own| own.kernels(pass)) }
     }
 
     /// The FLOPs that a plain product's kernels could have done in the time that its shape wastes.
@@ -110,8 +119,7 @@ impl<'a> Shard<'a> {
         let points = node.refined.local_points(&product.factors, self.strategy, self.mesh) as f64;
         let waste = |bytes: u64, dtype: DType| {
             let results = (bytes / dtype.bytes()).max(1) as f64;
-            let terms = (points / results).min(LONGEST_SUM);
-            2.0 * (results * TILE_TERMS + IDLE_ELEMENTS.min(2.0 * results) * terms)
+            wasted_by_shape(results, points / results)
         };
         match pass {
             Pass::Forward => waste(self.output_bytes[0], node.outputs[0].dtype),

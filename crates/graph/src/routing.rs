@@ -20,11 +20,11 @@ pub struct Routing {
     /// Each [routed](crate::FactorKind::Routed) factor, with the factor of the tokens that it cuts. Only a refined rule
     /// has them, since tokens may be split into several factors.
     pub pairs: Vec<[FactorId; 2]>,
-    /// The elements that go to the experts in the forward pass and return in the backward pass, and the reverse.
-    pub messages: [Vec<FactorId>; 2],
-    /// A device's experts take turns. Each needs some arrays of its share of these points in the forward pass, and
-    /// some in the backward pass.
-    pub workspace: (Vec<FactorId>, [u64; 2]),
+    /// The factors that count the rows where the experts are: the tokens, each token's slots, and the load.
+    pub rows: Vec<FactorId>,
+    /// For each of the rule's products, the factors of a row before it and after it. Its `again_for` lists the rows'
+    /// gradient and then the matrices'.
+    pub layers: Vec<[Vec<FactorId>; 2]>,
 }
 
 /// One all-to-all of a routed operator. In the reference kernels, a share is a list of records that start with an

@@ -205,7 +205,7 @@ impl Tensors {
         }
         ports.iter_mut().for_each(|port| port.parts.resize(factors.len(), None));
         let outputs = ports.split_off(rule.inputs.len());
-        RefinedRule { rule: substitute(rule, factors, &pieces), origins, inputs: ports, outputs }
+        RefinedRule { rule: substitute(rule, factors, &pieces), origins, inputs: ports, outputs }.with_routed_factors()
     }
 }
 
@@ -232,7 +232,7 @@ fn substitute(rule: &Rule, factors: Vec<Factor>, pieces: &[Range<FactorId>]) -> 
     }
     if let Some(routing) = &mut rule.routing {
         (routing.experts, routing.load) = (pieces[routing.experts].start, pieces[routing.load].start);
-        for factors in routing.messages.iter_mut().chain([&mut routing.tokens, &mut routing.workspace.0]) {
+        for factors in routing.layers.iter_mut().flatten().chain([&mut routing.tokens, &mut routing.rows]) {
             *factors = split(factors, pieces);
         }
     }

@@ -9,7 +9,7 @@ use crate::{Mesh, PartId, RefinedRule, Strategy};
 
 impl RefinedRule {
     /// Adds a routed factor for each factor of the tokens that can be cut.
-    pub fn with_routed_factors(mut self) -> Self {
+    pub(crate) fn with_routed_factors(mut self) -> Self {
         let Some(routing) = &mut self.rule.routing else { return self };
         let (factors, experts) = (&mut self.rule.factors, routing.experts);
         for &tokens in &routing.tokens {

@@ -78,6 +78,10 @@ pub fn cuts(plan: &Plan) -> String {
     let legend = [
         ("ZeRO", "ZeRO: stored sharded with its optimizer state, and gathered once a step."),
         ("FSDP", "FSDP: stored sharded, and gathered for each use."),
+        (
+            "to experts",
+            "to experts: each device has some tokens and some experts, and all-to-alls take the ones to the others.",
+        ),
     ];
     let is_used = |word: &&(&str, &str)| rows.iter().flat_map(|row| &row[1..]).any(|cell| cell.ends_with(word.0));
     legend.iter().filter(is_used).fold(text, |text, (_, meaning)| text + "  " + meaning + "\n")

@@ -72,7 +72,14 @@ fn prediction(plan: &Plan) -> String {
         ("software", software(plan)),
         ("accuracy", accuracy(plan)),
     ];
-    "Predicted\n".to_owned() + &table(&rows.map(|(label, text)| vec![format!("  {label}"), text]))
+    let imbalance = plan.model.imbalance.map(|factor| {
+        (
+            "imbalance",
+            format!("where experts are cut, the busiest device is taken to get {factor}x its share of the tokens"),
+        )
+    });
+    let rows = rows.into_iter().chain(imbalance).map(|(label, text)| vec![format!("  {label}"), text]);
+    "Predicted\n".to_owned() + &table(&rows.collect_vec())
 }
 
 pub(crate) fn software(plan: &Plan) -> String {

@@ -36,6 +36,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
             parameters: graph.parameters(),
             trainable_parameters: parameters.iter().filter(|own| own.trainable).map(|own| own.elements).sum(),
             forward_flops: operators.iter().map(|own| own.forward_flops).sum(),
+            imbalance: flow.nodes.iter().find_map(|node| Some(node.refined.rule.routing.as_ref()?.imbalance.factor())),
             capture: model.capture.clone(),
         },
         cluster: search.cluster.clone(),

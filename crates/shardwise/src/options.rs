@@ -134,7 +134,7 @@ impl Options {
                     recipe.devices()
                 ))
             }
-            (Some(mesh), Some(recipe)) if recipe.on(mesh).is_none() => refuse(format!(
+            (Some(mesh), Some(recipe)) if recipe.is_valid() && recipe.on(mesh).is_none() => refuse(format!(
                 "the recipe {recipe} does not lie on the mesh {mesh}: leave the mesh out, or give {}",
                 recipe.mesh()
             )),

@@ -72,6 +72,9 @@ pub struct ModelFacts {
     pub parameters: u64,
     pub trainable_parameters: u64,
     pub forward_flops: u128,
+    /// Only with routed experts: how many times its even share of the tokens the busiest device is taken to get.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imbalance: Option<f64>,
     /// Only for a module: its example batch, its modes and the options that shaped its graph.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capture: Option<serde_json::Value>,

@@ -8,7 +8,7 @@ use shardwise_layout::{Mesh, Placement};
 
 use crate::Recompute;
 use crate::classes::Meaning;
-use crate::space::Cuttable;
+use crate::space::{Cuttable, MOST_AXES};
 
 /// `pp` stages, each data parallel over `dp` times `fsdp` replicas, each of which cuts the sequence `cp` ways and is tensor
 /// parallel over `tp` neighbouring devices.
@@ -19,6 +19,8 @@ pub struct Recipe {
     pub cp: u64,
     pub tp: u64,
     pub pp: u64,
+    /// So many neighbouring replicas share one set of the experts, and send each other their tokens.
+    pub ep: u64,
     /// The ZeRO stage of the `fsdp` replicas or, with none, of the `dp` replicas. 1 cuts the optimizer's state, 2 also
     /// the gradients, 3 also the weights. The default is 3 for `fsdp` and 0 for `dp`. It holds along `cp` too.
     pub zero: Option<u8>,
@@ -33,7 +35,7 @@ pub struct Recipe {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum AxisUse {
-    Data { zero: Zero },
+    Data { zero: Zero, routes: bool },
     Context { zero: Zero },
     Tensor { sequence: bool },
 }
@@ -53,7 +55,7 @@ pub struct RecipeError(String);
 impl Default for Recipe {
     fn default() -> Self {
         let (microbatch, recompute) = (None, Recompute::None);
-        Self { dp: 1, fsdp: 1, cp: 1, tp: 1, pp: 1, zero: None, sp: false, microbatch, interleave: 1, recompute }
+        Self { dp: 1, fsdp: 1, cp: 1, tp: 1, pp: 1, ep: 1, zero: None, sp: false, microbatch, interleave: 1, recompute }
     }
 }
 
@@ -68,12 +70,49 @@ impl Recipe {
         size.map_or(1, |size| samples.div_ceil(size.saturating_mul(self.dp).saturating_mul(self.fsdp)).max(1))
     }
 
+    /// How much of `ep` lies among the `dp` replicas, and how much among the nearer `fsdp` ones.
+    fn expert_groups(&self) -> [u64; 2] {
+        let inner = self.ep.min(self.fsdp).max(1);
+        [(self.ep / inner).max(1), inner]
+    }
+
+    /// Whether the groups of `ep` are made of whole replicas.
+    fn has_whole_groups(&self) -> bool {
+        let [outer, inner] = self.expert_groups();
+        outer * inner == self.ep && self.dp.is_multiple_of(outer) && self.fsdp.is_multiple_of(inner)
+    }
+
+    /// Whether it makes a mesh that can be searched.
+    pub(crate) fn is_valid(&self) -> bool {
+        self.has_whole_groups() && self.groups().count() <= MOST_AXES
+    }
+
+    /// Why it cannot be laid on a model whose layers have at most so many experts.
+    pub(crate) fn check_experts(&self, experts: u64) -> Result<(), RecipeError> {
+        let cure = match self.ep {
+            _ if !self.has_whole_groups() => {
+                "ep takes no devices of its own, so it must divide fsdp, or be fsdp times a divisor of dp".to_owned()
+            }
+            _ if !self.is_valid() => {
+                format!("it needs more than {MOST_AXES} axes; leave out one of dp, fsdp, cp, tp and ep")
+            }
+            2.. if experts == 1 => "the model has no routed experts that are recognised; leave ep out".to_owned(),
+            ep if ep > experts => format!("the model has only {experts} experts in a layer; lower ep"),
+            _ => return Ok(()),
+        };
+        Err(RecipeError(format!("the recipe {self} cannot be: {cure}")))
+    }
+
     /// Outermost first, with no group of one.
     fn groups(&self) -> impl Iterator<Item = (u64, AxisUse)> {
         let zero = Zero::Stage(self.zero.unwrap_or(if self.fsdp > 1 { 3 } else { 0 }));
+        let of_dp = if self.fsdp > 1 { Zero::Stage(0) } else { zero };
+        let [outer, inner] = self.expert_groups();
         let groups = [
-            (self.dp, AxisUse::Data { zero: if self.fsdp > 1 { Zero::Stage(0) } else { zero } }),
-            (self.fsdp, AxisUse::Data { zero }),
+            (self.dp / outer, AxisUse::Data { zero: of_dp, routes: false }),
+            (outer, AxisUse::Data { zero: of_dp, routes: true }),
+            (self.fsdp / inner, AxisUse::Data { zero, routes: false }),
+            (inner, AxisUse::Data { zero, routes: true }),
             (self.cp, AxisUse::Context { zero }),
             (self.tp, AxisUse::Tensor { sequence: self.sp }),
         ];
@@ -89,7 +128,7 @@ impl Recipe {
     /// What each axis of a stage's mesh is for, if the groups are made of whole axes.
     pub(crate) fn on(&self, mesh: &Mesh) -> Option<Vec<AxisUse>> {
         let mut groups = self.groups();
-        let (mut left, mut current) = (1, AxisUse::Data { zero: Zero::Stage(0) });
+        let (mut left, mut current) = (1, AxisUse::Data { zero: Zero::Stage(0), routes: false });
         let use_of = |&size: &u64| {
             if left == 1 && size > 1 {
                 (left, current) = groups.next()?;
@@ -104,21 +143,26 @@ impl Recipe {
 impl AxisUse {
     pub fn zero(self) -> Option<Zero> {
         match self {
-            Self::Data { zero } | Self::Context { zero } => Some(zero),
+            Self::Data { zero, .. } | Self::Context { zero } => Some(zero),
             Self::Tensor { .. } => None,
         }
     }
 
     pub fn with_free_storage(mut self) -> Self {
-        if let Self::Data { zero } | Self::Context { zero } = &mut self {
+        if let Self::Data { zero, .. } | Self::Context { zero } = &mut self {
             *zero = Zero::Free;
         }
         self
     }
     /// What an operator with these factors may do on the axis.
     pub fn for_operator(self, factors: &[Cuttable], mixes_positions: bool) -> Vec<Placement> {
+        let routes = matches!(self, Self::Data { routes: true, .. }) && factors.iter().any(|own| own.is_routed);
         let cuts = |wanted: &dyn Fn(&Cuttable) -> bool| {
-            factors.iter().filter(|own| wanted(own)).map(|own| Placement::cut(own.id)).collect_vec()
+            factors
+                .iter()
+                .filter(|own| own.is_routed == routes && wanted(own))
+                .map(|own| Placement::cut(own.id))
+                .collect_vec()
         };
         let meaning = |meaning| cuts(&|own| own.meaning == meaning);
         let required = match self {
@@ -170,6 +214,7 @@ impl FromStr for Recipe {
                 "cp" => recipe.cp = count()?,
                 "tp" => recipe.tp = count()?,
                 "pp" => recipe.pp = count()?,
+                "ep" => recipe.ep = count()?,
                 "microbatch" => recipe.microbatch = Some(within(1..=u64::MAX, "give a number of samples, 1 or more")?),
                 "interleave" => recipe.interleave = within(1..=u64::MAX, "give the chunks of each stage, 1 or more")?,
                 "recompute" => {
@@ -180,7 +225,7 @@ impl FromStr for Recipe {
                 "sp" => recipe.sp = within(0..=1, "sp is 0 or 1")? == 1,
                 _ => {
                     return Err(fail(
-                        "the keys are dp, fsdp, cp, tp, pp, zero, sp, microbatch, interleave and recompute",
+                        "the keys are dp, fsdp, cp, tp, pp, ep, zero, sp, microbatch, interleave and recompute",
                     ));
                 }
             }
@@ -205,6 +250,7 @@ impl fmt::Display for Recipe {
             (self.cp > 1).then_some(("cp", self.cp)),
             (self.tp > 1).then_some(("tp", self.tp)),
             (self.pp > 1).then_some(("pp", self.pp)),
+            (self.ep > 1).then_some(("ep", self.ep)),
             self.zero.map(|zero| ("zero", zero.into())),
             self.sp.then_some(("sp", 1)),
             self.microbatch.map(|size| ("microbatch", size)),

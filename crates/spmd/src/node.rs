@@ -88,7 +88,12 @@ impl Node {
             }
             (Combine::Route(leg), Some(routing)) => {
                 let is_like_the_result = (leg == Leg::Return) == (pass == Pass::Forward);
-                (self.outputs[0].dtype, points(&routing.messages[usize::from(is_like_the_result)]))
+                let width = if is_like_the_result {
+                    &routing.layers[routing.layers.len() - 1][1]
+                } else {
+                    &routing.layers[0][0]
+                };
+                (self.outputs[0].dtype, points(&routing.rows).saturating_mul(points(width)))
             }
             _ => (DType::F32, points(&statistics.factors).saturating_mul(statistics.words)),
         }

@@ -88,7 +88,7 @@ pub enum Action {
         axes: Axes,
         pass: Pass,
     },
-    /// All-reduces a statistic, or all-gathers one that is joined.
+    /// All-reduces a statistic, all-gathers one that is joined, or sends rows to their experts or back.
     Combine {
         combine: Combine,
         axes: Axes,

@@ -60,6 +60,7 @@ const CASES: &str = "
     Roll 16x8 shift=1 axis=1 | [[8,1]] | 2x8 |
     Gather 64x8 scalar:i32 | [[8,1],[]] | 1 | reduce_scatter 8 32
     EmbeddingBag 64x8 16x4:i64 mode=mean | [[2,1],[4,1]] | 4x8 | all_reduce 2 128
+    Experts 16x8 16x2:i64 16x2 8x8x4 8x8x8 imbalance=1 | [[8,1],[8,1],[8,1],[8,1,1],[8,1,1]] | 2x8 | all_to_all 8 64, all_to_all 8 128, all_to_all 8 128
     GatherD 16x8 16x2:i32 dim=1 | [[8,1],[8,1]] | 2x2 |
     GatherNd 16x8x4 8x2:i32 | [[1,1,1],[8,1]] | 1x4 |
     OneHot 16:i32 depth=10 | [[8]] | 2x10 |

@@ -42,38 +42,28 @@ fn sizes(matrices: &TensorType, transposed: bool) -> Result<[u64; 3], ShapeError
     Ok(stored([0, 1, 2].map(|dimension| matrices.shape[dimension]), transposed))
 }
 
-/// Adds the factors of the experts and of the load. `rows` has the tokens, and then what else tells rows apart.
-/// `widths` are those of the rows that are sent, of those that return, and of the workspace.
-fn route(
-    rule: &mut Rule,
-    (count, imbalance): (u64, Imbalance),
-    rows: &[Dimension],
-    widths: [&Dimension; 3],
-    copies: [u64; 2],
-) -> (Dimension, Dimension) {
+/// Adds the factors of the experts and of the load, and gives the experts and the rows that arrive at them. `rows` has
+/// the tokens, and then what else tells rows apart.
+fn route(rule: &mut Rule, count: u64, imbalance: Imbalance, rows: &[Dimension]) -> (Dimension, Dimension) {
     let experts = rule.dimension("experts", count, LookedUp);
     let load = rule.factors.len();
     rule.factors.push(Factor { name: "load", size: 1, kind: Whole });
     let arrived: Dimension = factors_of(rows).into_iter().chain([load]).collect();
-    let [sent, returned, workspace] = widths.map(|width| nested(&arrived, width).to_vec());
-    rule.routing = Some(Routing {
-        tokens: rows[0].to_vec(),
-        experts: experts[0],
-        load,
-        imbalance,
-        pairs: Vec::new(),
-        messages: [sent, returned],
-        workspace: (workspace, copies),
-    });
+    let (tokens, rows) = (rows[0].to_vec(), arrived.to_vec());
+    rule.routing =
+        Some(Routing { tokens, experts: experts[0], load, imbalance, pairs: Vec::new(), rows, layers: Vec::new() });
     rule.unbroken.extend(&experts);
     let legs = [Leg::Counts, Leg::Dispatch, Leg::Return].map(Combine::Route);
     rule.rounds_over(Vec::new(), &legs, &legs[1..]);
     (experts, arrived)
 }
 
-fn product(dimensions: &[&Dimension], again_for: [&[usize]; 2]) -> Product {
-    let factors = dimensions.iter().copied().flatten().copied().collect();
-    Product { factors, again_for: again_for.map(<[_]>::to_vec).to_vec(), triangle: None }
+/// Adds a product that takes rows of one width to another.
+fn layer(rule: &mut Rule, widths: [&Dimension; 2], again_for: [&[usize]; 2]) {
+    let (routing, widths) = (rule.routing.as_mut().expect("rows are routed first"), widths.map(|own| own.to_vec()));
+    let factors = [&routing.rows[..], &widths[0], &widths[1]].concat();
+    rule.products.push(Product { factors, again_for: again_for.map(<[_]>::to_vec).to_vec(), triangle: None });
+    routing.layers.push(widths);
 }
 
 impl Family for GroupedMatMul {
@@ -95,12 +85,12 @@ impl Family for GroupedMatMul {
         let rows = [rule.dimension("tokens", inputs[0].shape[0], Parallel)];
         let from = rule.dimension("in features", inputs[0].shape[1], Summed);
         let to = rule.dimension("out features", outputs[0].shape[1], Parallel);
-        let (experts, arrived) = route(rule, (inputs[2].shape[0], self.imbalance), &rows, [&from, &to, &to], [0, 0]);
+        let (experts, arrived) = route(rule, inputs[2].shape[0], self.imbalance, &rows);
         rule.input(&[rows[0].clone(), from.clone()]);
         rule.input(&rows);
         rule.input(&stored([experts, from.clone(), to.clone()], self.transposed));
         rule.output(&[rows[0].clone(), to.clone()]);
-        rule.products.push(product(&[&arrived, &from, &to], [&[0], &[2]]));
+        layer(rule, [&from, &to], [&[0], &[2]]);
         rule.keep(Kept::Input(2), &[0]);
         rule.keep_extra(&rows, DType::I64, &[0, 2]);
         rule.keep_extra(&[arrived, from], inputs[0].dtype, &[2]);
@@ -140,7 +130,7 @@ impl Family for Experts {
         let features = rule.dimension("features", features, Whole);
         let width = rule.dimension("expert width", width, Summed);
         let first_layer = nested(&rule.dimension("halves", self.halves(), Whole), &width);
-        let (experts, arrived) = route(rule, (count, self.imbalance), &rows, [&features, &features, &width], [4, 4]);
+        let (experts, arrived) = route(rule, count, self.imbalance, &rows);
 
         let x = [tokens, features.clone()];
         rule.input(&x);
@@ -156,8 +146,8 @@ impl Family for Experts {
         rule.output(&x);
 
         let (before_down, at_experts) = ([&[0], &ups[..]].concat(), [&[0, 3], &ups[..]].concat());
-        rule.products.push(product(&[&arrived, &features, &first_layer], [&[0], &ups]));
-        rule.products.push(product(&[&arrived, &width, &features], [&before_down, &[3]]));
+        layer(rule, [&features, &first_layer], [&[0], &ups]);
+        layer(rule, [&width, &features], [&before_down, &[3]]);
         rule.keep(Kept::Input(2), &at_experts);
         rule.keep(Kept::Input(3), &before_down);
         rule.keep_extra(&rows, DType::I64, &at_experts);

@@ -124,7 +124,13 @@ fn strategy(old: &OperatorPlan, op: &Op, refined: &RefinedRule, mesh: &Mesh) -> 
     cuts.retain(|&(_, factor)| {
         refined.rule.factors[usize::from(factor)].kind != FactorKind::Normalised || has_rounds(op)
     });
-    let cuts = cuts.into_iter().unique_by(|&(axis, _)| axis);
+    let routed = |&(axis, factor): &(usize, PartId)| {
+        let cuts_both = |&[_, tokens, experts]: &[usize; 3]| {
+            tokens == usize::from(factor) && cuts.contains(&(axis, experts as PartId))
+        };
+        (axis, refined.routed().find(cuts_both).map_or(factor, |[routed, ..]| routed as PartId))
+    };
+    let cuts = cuts.iter().map(routed).unique_by(|&(axis, _)| axis);
     Ok(Strategy(cuts.fold(passing, |layout, (axis, factor)| layout.cut(factor, [axis]))))
 }
 

@@ -82,7 +82,7 @@ pub enum Work {
     },
 }
 
-/// A stretch of each dimension that a window slides over.
+/// Some stretches, such as one of each dimension that a window slides over.
 pub type Block = Vec<(u64, u64)>;
 
 #[derive(Debug, Serialize)]
@@ -95,6 +95,8 @@ pub struct Call {
     pub factors: BTreeMap<&'static str, u64>,
     /// The kernel combines the rule's rounds of statistics along these axes.
     pub statistics_axes: Vec<usize>,
+    /// If the operator is routed, the experts that each member of the group along those axes holds.
+    pub experts: Block,
     /// What the first input holds under the window, its halo included.
     pub covered: Block,
     /// It may run again under another strategy, and must then give the same numbers.

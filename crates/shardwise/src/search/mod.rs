@@ -112,7 +112,7 @@ impl<'a> Search<'a> {
         self.check_pacing()?;
         let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
         let price_all = |recipes| self.options.progress.map(recipes, |recipe| self.price(recipe, false));
-        let mut usual = price_all(baselines::recipes(self.cluster, mesh));
+        let mut usual = price_all(baselines::recipes(self.cluster, mesh, self.experts()));
         let mut baselines = baselines::summarise(&usual);
         // The baselines are also candidates, unless the user has ruled them out.
         let is_free = self.options.recipe.is_none() && self.pinned.is_empty();

@@ -41,7 +41,7 @@ pub(super) struct Outlines<'a> {
     floors: Vec<f64>,
     /// From no recomputation to all that is allowed.
     pub reliefs: Vec<Relief>,
-    /// With the smallest cut of the sequence first, for each number of stages and size of tensor parallel.
+    /// With the smallest cut of the sequence first, for each number of stages and size of tensor and expert parallel.
     pub families: Vec<Vec<Recipe>>,
 }
 
@@ -212,14 +212,20 @@ fn families(search: &Search) -> Vec<Vec<Recipe>> {
     let longest = positions.map(|class| class.size).max().unwrap_or(1);
     let stages = divisors(cluster.devices).into_iter().filter(|&pp| fixed.map_or(pp <= most_stages, |own| own == pp));
     let with_tp = stages.flat_map(|pp| divisors(cluster.devices / pp).into_iter().map(move |tp| (pp, tp)));
-    let family = |(pp, tp): (u64, u64)| {
+    let with_ep = with_tp.cartesian_product(divisors(search.experts()));
+    let family = |((pp, tp), ep): ((u64, u64), u64)| {
         let rest = cluster.devices / pp / tp;
-        let recipe = |cp| Recipe { dp: rest / cp, cp, tp, pp, sp: true, ..Recipe::default() };
+        let recipe = |cp| Recipe { dp: rest / cp, cp, tp, pp, ep, sp: true, ..Recipe::default() };
         let is_allowed = |recipe: &Recipe| match &search.options.mesh {
             Some(mesh) => recipe.on(mesh).is_some(),
             None => tp <= cluster.node_size() || !search.pinned.is_empty(),
         };
-        let recipes = divisors(rest).into_iter().filter(|&cp| cp <= longest).map(recipe).filter(is_allowed);
+        let recipes = divisors(rest)
+            .into_iter()
+            .filter(|&cp| cp <= longest)
+            .map(recipe)
+            .filter(Recipe::is_valid)
+            .filter(is_allowed);
         let mut recipes =
             recipes.filter(|&recipe| search.pinned.lie_on(search.flow, &search.mesh_for(recipe))).collect_vec();
         // Replicas without a sample are idle, so such recipes are the last resort.
@@ -228,5 +234,5 @@ fn families(search: &Search) -> Vec<Vec<Recipe>> {
         );
         recipes
     };
-    with_tp.map(family).filter(|family| !family.is_empty()).collect()
+    with_ep.map(family).filter(|family| !family.is_empty()).collect()
 }

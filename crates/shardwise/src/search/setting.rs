@@ -19,9 +19,11 @@ use crate::{Error, Method, Recipe, describe};
 pub(super) const MOST_MICROBATCHES: u64 = 1 << 16;
 
 impl<'a> Search<'a> {
-    /// Why the stages and microbatches that the user asks for cannot be.
+    /// Why the expert groups, stages and microbatches that the user asks for cannot be.
     pub fn check_pacing(&self) -> Result<(), Error> {
         let (options, samples, segments) = (self.options, self.samples(), self.segments.len() as u64);
+        let laid = options.recipe.map_or(Ok(()), |recipe| recipe.check_experts(self.experts()));
+        laid.map_err(|cause| Error::Options(cause.to_string()))?;
         let asked = options.microbatches.map_or(1, u64::from);
         let microbatches = options.recipe.map_or(asked, |recipe| recipe.microbatches(samples));
         let (stages, interleave) =
@@ -58,6 +60,12 @@ impl<'a> Search<'a> {
 
     pub fn samples(&self) -> u64 {
         self.classes.samples().unwrap_or(1)
+    }
+
+    /// The most experts that a layer has. A dense model has one.
+    pub(super) fn experts(&self) -> u64 {
+        let rules = self.flow.nodes.iter().map(|node| &node.refined.rule);
+        rules.filter_map(|rule| Some(rule.factors[rule.routing.as_ref()?.experts].size)).max().unwrap_or(1)
     }
 
     /// Whether the options allow one stage and one microbatch.

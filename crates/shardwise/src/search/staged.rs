@@ -65,7 +65,7 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
     };
     let mut ranked = ranked.into_iter().flatten().filter(|own| is_new(own) && own.estimate < best * 1e9).collect_vec();
     ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
-    let key = |own: &Outline| (own.recipe.mesh(), own.recipe.cp, own.recipe.pp, own.pacing.microbatches);
+    let key = |own: &Outline| (own.recipe.mesh(), own.recipe.cp, own.recipe.pp, own.recipe.ep, own.pacing.microbatches);
     let mut ranked = ranked.into_iter().unique_by(key).take(RECIPE_OUTLINES).collect_vec();
     let hybrids = ranked.iter().take(FINALISTS / 2).copied().collect();
     ranked.extend(
@@ -97,7 +97,7 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
 /// The outline with its replicas on two axes, if it gains by storing parameters cut along the inner one alone.
 fn hybrid(outlines: &Outlines, search: &Search, own: Outline) -> Option<Outline> {
     let inner = divisors(own.recipe.dp).into_iter().filter(|&fsdp| 1 < fsdp && fsdp < own.recipe.dp);
-    let recipes = inner.map(|fsdp| Recipe { dp: own.recipe.dp / fsdp, fsdp, ..own.recipe });
+    let recipes = inner.map(|fsdp| Recipe { dp: own.recipe.dp / fsdp, fsdp, ..own.recipe }).filter(Recipe::is_valid);
     let recipes =
         recipes.filter(|recipe| search.options.mesh.is_none() && search.pinned.lie_on(search.flow, &recipe.mesh()));
     let best = recipes

@@ -52,8 +52,10 @@ pub(super) enum Kind {
 pub(crate) struct Cuttable {
     pub id: PartId,
     pub meaning: Meaning,
-    /// It belongs to the weight that a contraction or a lookup reads.
+    /// It belongs to the weight that a contraction or a lookup reads, and is not the list of its experts.
     pub in_weight: bool,
+    /// Tokens travel to their experts when it is cut.
+    pub is_routed: bool,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -190,7 +192,12 @@ impl<'a> Draft<'a> {
     }
 
     fn cuttable(&self, id: PartId, class: usize, in_weight: bool) -> Option<Cuttable> {
-        self.open[class].then(|| Cuttable { id, meaning: self.classes.classes[class].meaning, in_weight })
+        self.open[class].then(|| Cuttable {
+            id,
+            meaning: self.classes.classes[class].meaning,
+            in_weight,
+            is_routed: false,
+        })
     }
 
     fn add_variable(&mut self, subject: Subject, kind: Kind) -> usize {
@@ -230,8 +237,18 @@ impl<'a> Draft<'a> {
         let looks_up = refined.rule.factors.iter().any(|factor| factor.kind == FactorKind::LookedUp);
         let weight = weight(flow, operator).filter(|_| looks_up || !refined.rule.products.is_empty());
         let factor = |factor: usize| {
-            let in_weight = weight.is_some_and(|weight| weight.parts[factor].is_some());
-            self.cuttable(factor as PartId, self.classes.of_factor(flow, operator, factor), in_weight)
+            let (class, experts) = (
+                |factor| self.classes.of_factor(flow, operator, factor),
+                refined.rule.routing.as_ref().map(|own| own.experts),
+            );
+            if refined.rule.factors[factor].kind == FactorKind::Routed {
+                let tokens = self
+                    .cuttable(factor as PartId, class(factor), false)
+                    .filter(|_| experts.is_some_and(|own| self.open[class(own)]));
+                return tokens.map(|own| Cuttable { is_routed: true, ..own });
+            }
+            let in_weight = weight.is_some_and(|weight| weight.parts[factor].is_some()) && Some(factor) != experts;
+            self.cuttable(factor as PartId, class(factor), in_weight)
         };
         let inputs = flow.graph.operators[operator].inputs.iter().enumerate();
         let own = inputs

@@ -128,7 +128,7 @@ impl Domain {
                 .map(|(at, &element)| scratch(shard.input_bytes[at], element, is_parameter(at)));
             let outputs =
                 node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| scratch(bytes, element, false));
-            let scratch = inputs.chain(outputs).fold(0, u64::saturating_add);
+            let scratch = inputs.chain(outputs).fold(shard.workspace_bytes(), u64::saturating_add);
             self.add_row(strategy.0.clone(), offers, scratch);
         }
     }

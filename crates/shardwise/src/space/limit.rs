@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
-use shardwise_graph::TensorId;
+use shardwise_graph::{FactorKind, TensorId};
 
 use shardwise_spmd::Flow;
 
@@ -21,7 +21,9 @@ const MOST_PARTS: [usize; MOST_AXES] = [64, 16, 6, 4];
 /// devices and microbatches could share the batch.
 pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, axes: usize, shares: u64) -> Vec<bool> {
     let of_operator = |operator| {
-        flow.node(operator).refined.cuttable().map(|factor| classes.of_factor(flow, operator, factor)).collect()
+        let refined = &flow.node(operator).refined;
+        let own = refined.cuttable().filter(|&factor| refined.rule.factors[factor].kind != FactorKind::Routed);
+        own.map(|factor| classes.of_factor(flow, operator, factor)).collect()
     };
     let of_root = |root: TensorId| flow.shapes[root].part_ids().map(|part| classes.of_part(root, part)).collect();
     let mut groups: Vec<Vec<ClassId>> = flow.planned().map(of_operator).collect();

@@ -65,18 +65,20 @@ impl Prices<'_> {
         self.price(|| self.machine.call_seconds(shard, pass, shard.work(pass)), || weighted_bytes(read(), 0.0, 0.0))
     }
 
-    /// The rounds of statistics in both passes, when a normalised factor is cut.
+    /// The rounds of statistics in both passes, when a normalised or routed factor is cut.
     pub(super) fn statistics(&self, node: &Node, strategy: &Strategy, shard: &Shard) -> u64 {
         let axes = node.refined.statistics_axes(strategy);
         if axes.is_empty() {
             return 0;
         }
-        let rounds = node.rounds(Pass::Forward).iter().chain(node.rounds(Pass::Backward));
-        let (share, bytes) = (
-            self.local(|machine| machine.call_seconds(shard, Pass::Forward, shard.round_work())),
-            shard.statistic_bytes(),
-        );
-        rounds.map(|&how| share + self.hop(Move::Exchange(Collective::combining(how)), axes, bytes as f64)).sum()
+        let share = self.local(|machine| machine.call_seconds(shard, Pass::Forward, shard.round_work()));
+        let round = |pass, how| {
+            let (dtype, elements) = node.share(pass, how, strategy, self.mesh());
+            share + self.hop(Move::Exchange(Collective::combining(how)), axes, elements as f64 * dtype.bytes() as f64)
+        };
+        let of_pass = |pass| node.rounds(pass).iter().map(|&how| round(pass, how)).sum();
+        let [forward, backward] = [Pass::Forward, Pass::Backward].map(of_pass);
+        forward + backward + self.again(node, forward)
     }
 
     /// The exchanges of borders in both passes, when a windowed factor is cut.

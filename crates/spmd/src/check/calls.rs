@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use shardwise_graph::{Combine, FactorKind, Kept, OperatorId, TensorId, Traffic};
-use shardwise_layout::{Axes, Layout, Placement, Port, RefinedRule};
+use shardwise_layout::{Axes, Layout, PartId, Placement, Port, RefinedRule};
 use smallvec::SmallVec;
 
 use super::terms::Term;
@@ -35,12 +35,22 @@ impl Cuts<'_> {
         self.axes_of(&[FactorKind::Summed, FactorKind::LookedUp])
     }
 
+    /// The axes along which the rule's rounds take place.
+    fn combining_axes(self) -> Axes {
+        self.axes_of(&[FactorKind::Normalised, FactorKind::Routed])
+    }
+
     /// An operand is cut where it has the factor, partial where it is not cut along `partial`, and otherwise repeated.
     fn layout(self, port: &Port, partial: Axes) -> Layout {
+        let part_of = |factor: PartId| port.parts[usize::from(factor)];
+        // Where several factors cut one part, as routed ones do, each cuts the pieces that the earlier ones leave.
+        let earlier = |factor: PartId| {
+            let others = (0..factor).filter(|&other| part_of(other) == part_of(factor));
+            others.map(|other| self.strategy.axes_on(other).len() as u8).sum::<u8>()
+        };
         let cut = self.strategy.map(|placement| match placement {
-            Placement::Cut { part: factor, depth } => {
-                port.parts[usize::from(factor)].map_or(Placement::Repeated, |part| Placement::Cut { part, depth })
-            }
+            Placement::Cut { part: factor, depth } => part_of(factor)
+                .map_or(Placement::Repeated, |part| Placement::Cut { part, depth: earlier(factor) + depth }),
             Placement::Repeated | Placement::Partial => Placement::Repeated,
         });
         let partial = partial - cut.cut_axes();
@@ -79,7 +89,7 @@ impl Cuts<'_> {
         ensure!(self.axes_of(&[FactorKind::Whole]).is_empty(), "it cuts a factor that must stay whole");
         let is_linear = rule.linear || rule.traffic == Traffic::View;
         ensure!(is_linear || self.strategy.partial_axes().is_empty(), "it is not linear, but is given partial sums");
-        let parallel = self.axes_of(&[FactorKind::Parallel, FactorKind::Windowed]);
+        let parallel = self.axes_of(&[FactorKind::Parallel, FactorKind::Windowed, FactorKind::Routed]);
         let is_cut = |port| (parallel - self.layout(port, Axes::NONE).cut_axes()).is_empty();
         ensure!(outputs.iter().all(is_cut), "it cuts a parallel factor that one of its outputs lacks");
         Ok(())
@@ -100,7 +110,7 @@ impl<'a> Checker<'a> {
         let cuts = Cuts { refined: &node.refined, strategy: &strategy.0 };
         cuts.validate()?;
 
-        let rounds = if cuts.axes_of(&[FactorKind::Normalised]).is_empty() { 0 } else { node.rounds(pass).len() };
+        let rounds = if cuts.combining_axes().is_empty() { 0 } else { node.rounds(pass).len() };
         ensure!(round.is_none_or(|round| round < rounds), "its strategy has only {rounds} rounds of statistics");
         let is_statistic = |&&input: &&BufferId| matches!(self.facts[input], Some(Fact::Statistic(_)));
         let (inputs, statistics) = inputs.split_at(inputs.len() - inputs.iter().rev().take_while(is_statistic).count());
@@ -137,8 +147,7 @@ impl<'a> Checker<'a> {
             return Err("only a shard's own statistic is combined".into());
         };
         let cuts = Cuts { refined: &self.flow.node(operator).refined, strategy: &local.layout };
-        let (due, due_axes) =
-            (self.flow.node(operator).rounds(own.pass)[own.round], cuts.axes_of(&[FactorKind::Normalised]));
+        let (due, due_axes) = (self.flow.node(operator).rounds(own.pass)[own.round], cuts.combining_axes());
         ensure!(combine == due, "it combines round {} by {combine:?} in place of {due:?}", own.round);
         let list = |axes: Axes| axes.iter().collect_vec();
         ensure!(axes == due_axes, "it combines along axes {:?} in place of {:?}", list(axes), list(due_axes));

@@ -162,15 +162,15 @@ impl<'a> Builder<'a> {
         mut inputs: Buffers,
         outputs: Buffers,
     ) {
-        let refined = &self.flow.node(operator).refined;
+        let node = self.flow.node(operator);
         let call = |round| Action::Call(Call { operator, strategy: strategy.clone(), pass, round });
-        let (axes, statistics) = (refined.statistics_axes(strategy), &refined.rule.statistics);
+        let axes = node.refined.statistics_axes(strategy);
         if !axes.is_empty() {
-            for (round, &combine) in self.flow.node(operator).rounds(pass).iter().enumerate() {
-                let share = self.points(operator, strategy, &statistics.factors).saturating_mul(statistics.words);
+            for (round, &combine) in node.rounds(pass).iter().enumerate() {
+                let (dtype, share) = node.share(pass, combine, strategy, &self.program.mesh);
                 let shares = if combine == Combine::Join { self.program.mesh.group_size(axes) } else { 1 };
                 let [local, combined] = [share, share.saturating_mul(shares)]
-                    .map(|words| self.push_buffer(Content::Internal(operator), strategy.0.clone(), DType::F32, words));
+                    .map(|words| self.push_buffer(Content::Internal(operator), strategy.0.clone(), dtype, words));
                 self.step(call(Some(round)), inputs.clone(), smallvec![local]);
                 self.step(Action::Combine { combine, axes }, smallvec![local], smallvec![combined]);
                 inputs.push(combined);

@@ -15,7 +15,7 @@ use crate::{
 const TEXTS: &str = "activation approximate auto_pad coordinate_transformation_mode data_format direction equation \
     input_layout keep_aspect_ratio_policy method mode nearest_mode padding_mode reduction to";
 const FRACTIONS: &str = "activation_alpha alpha beta bias cubic_coeff_a epsilon extrapolation_value gamma high keep_prob \
-    lambd low max mean min momentum off_value on_value ratio scale scales softcap spatial_scale value";
+    imbalance lambd low max mean min momentum off_value on_value ratio scale scales softcap spatial_scale value";
 const LISTS: &str = "axes crop_size dilations ends kernel_shape output_padding output_shape pads perm repeats scales \
     shape shift split starts steps strides values";
 /// Attributes of ONNX or MindSpore that change neither shapes nor cuts, or that only some forms of an operator read.

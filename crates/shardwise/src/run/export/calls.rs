@@ -64,6 +64,18 @@ impl Export<'_> {
         Work::Halo { axes: axes.iter().collect(), member, had, wanted }
     }
 
+    fn experts(&self, call: &spmd::Call) -> Block {
+        let (refined, mesh) = (&self.flow.node(call.operator).refined, &self.program.mesh);
+        let Some([_, _, experts]) = refined.routed().next() else { return Block::new() };
+        let holds = |(at, port): (usize, &Port)| Some((at, port.parts[experts]?));
+        let (input, part) = refined.inputs.iter().enumerate().find_map(holds).expect("some input has the experts");
+        let (shape, layout) = (&refined.inputs[input].shape, refined.input(input, &call.strategy).value);
+        let inner = shape.sizes()[0] / shape.part(part).size;
+        let held = |member| shape.ranges(&layout, mesh, member).swap_remove(part.into());
+        let members = mesh.group(refined.statistics_axes(&call.strategy), self.rank.rank);
+        members.into_iter().map(held).map(|own| (own.start * inner, own.end * inner)).collect()
+    }
+
     fn call(&self, call: &spmd::Call) -> Box<Call> {
         let (operator, node) = (&self.flow.graph.operators[call.operator], self.flow.node(call.operator));
         let (refined, strategy, mesh, rank) = (&node.refined, &call.strategy, &self.program.mesh, self.rank.rank);
@@ -90,6 +102,7 @@ impl Export<'_> {
             outputs: refined.outputs.iter().enumerate().map(output).collect(),
             factors,
             statistics_axes: refined.statistics_axes(strategy).iter().collect(),
+            experts: self.experts(call),
             covered: self.blocks(call.operator, strategy, rank).1,
             on_demand: self.flow.roles[call.operator] == Role::OnDemand,
         })
