@@ -155,7 +155,9 @@ def _object(value: Any, is_installed: bool) -> Parts:
         raise _Unreadable from None
     if isinstance(recipe, str):
         return recipe, [kind]
-    return "object", [kind, *(list(part) if hasattr(part, "__next__") else part for part in recipe[1:])]
+    parts = [list(part) if hasattr(part, "__next__") else part for part in recipe[1:]]
+    # The fourth is a mapping's entries.
+    return "object", [kind, *parts[:3], *(dict(entries or ()) for entries in parts[3:4]), *parts[4:]]
 
 
 def _code_in(value: Any) -> list[Any]:
