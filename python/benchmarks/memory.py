@@ -2,7 +2,8 @@
 
     python python/benchmarks/memory.py CONFIG [RECIPE ...]
 
-Tensors are fake, so it needs no GPU and no memory. `search` stands for the plan that the search chooses.
+Tensors are fake, so it needs no GPU and no memory. `search` stands for the plan that the search chooses. In a pipeline,
+the prediction is that of the rank's stage.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 import shardwise
+from shardwise.runtime.stages import rows
 
 
 def peaks(config: PreTrainedConfig, cluster: str, shape: tuple[int, int], recipe: str | None) -> tuple[int, int]:
@@ -34,7 +36,8 @@ def peaks(config: PreTrainedConfig, cluster: str, shape: tuple[int, int], recipe
                 model.step({"input_ids": ids, "labels": ids})
                 optimizer.step()
                 optimizer.zero_grad()
-    return plan.predicted.peak_bytes, tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+    stage = next(row.index(dist.get_rank()) for row in rows(plan) if dist.get_rank() in row)
+    return plan.predicted.stages[stage].peak_bytes, tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 
 def main() -> None:
@@ -42,9 +45,10 @@ def main() -> None:
     parser.add_argument("config", help="a Hugging Face folder or config.json")
     parser.add_argument("recipes", nargs="*", default=["search", "fsdp=64", "fsdp=8,tp=8,sp=1"])
     parser.add_argument("--devices", type=int, default=64)
+    parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--shape", type=int, nargs=2, default=[64, 4096], metavar=("BATCH", "SEQ"))
     options = parser.parse_args()
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=options.devices)
+    dist.init_process_group("fake", store=FakeStore(), rank=options.rank, world_size=options.devices)
     config = AutoConfig.from_pretrained(options.config)
     for recipe in options.recipes:
         predicted, measured = peaks(

@@ -161,6 +161,44 @@ def strided_shard(dimension: int, stretches: int) -> Any:
     return _StridedShard(dimension, split_factor=stretches)
 
 
+def wrap_total_norm(wrapped: Any) -> None:
+    """Replaces the function by which `clip_grad_norm_` finds its norm, however that was imported."""
+    clipping = torch.nn.utils.clip_grad
+    clipping._get_total_norm = torch.nn.utils.get_total_norm = wrapped(clipping._get_total_norm)
+
+
+def release_sent_gradients(schedule: Any) -> None:
+    """An interleaved schedule holds every gradient that it has sent until its end. This one lets go of each once it has
+    an activation that the receiver sent after using it, so the wait never blocks.
+
+    PyTorch's own `max_outstanding_sends` searches the whole schedule for every send.
+    """
+    orders, rank = schedule.pipeline_order_with_comms, schedule.rank
+    waits = {
+        (own.stage_index, own.microbatch_index): own
+        for own in orders[rank]
+        if own.computation_type.name == "WAIT_SEND_B"
+    }
+    used: list[Any] = []
+    proven: dict[tuple[str, int, int], list[Any]] = {}
+    for action in orders[(rank - 1) % len(orders)]:
+        ours = (action.stage_index + 1, action.microbatch_index)
+        if action.computation_type.name == "FULL_BACKWARD" and ours in waits:
+            used.append(waits[ours])
+        elif action.computation_type.name == "SEND_F":
+            proven["FORWARD", *ours], used = used, []
+    moved = {wait for own in proven.values() for wait in own}
+    orders[rank] = [
+        own
+        for action in orders[rank]
+        if action not in moved
+        for own in (
+            action,
+            *proven.get((action.computation_type.name, action.stage_index, action.microbatch_index), ()),
+        )
+    ]
+
+
 def drop_forward_hooks(module: torch.nn.Module) -> None:
     """They are a part of its captured graph."""
     module._forward_hooks.clear()

@@ -32,6 +32,7 @@ class Plan:
 
     model: Fields
     mesh: list[int]
+    pipeline: Fields
     predicted: Fields
     search: Fields
     baselines: list[Fields]

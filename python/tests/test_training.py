@@ -171,7 +171,7 @@ def dropout_gradient(plan):
         return model.step(batch)
 
     loss()
-    slope, losses = sum(shardwise.whole(own.grad).square().sum() for own in model.parameters()), []
+    slope, losses = shardwise.whole(torch.nn.utils.get_total_norm(gradients(model).values())) ** 2, []
     with torch.no_grad():
         for change in (1e-3, -2e-3):
             for parameter in model.parameters():

@@ -119,7 +119,8 @@ pub enum Action {
 }
 
 /// In which microbatches a step runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum When {
     Each,
     First,

@@ -63,21 +63,24 @@ class Processes:
         return _waiter(dist.all_to_all_single(received, sent, *counts, self.group, async_op=True))
 
 
-_made: WeakKeyDictionary[object, dict[object, Processes]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
+
+
+def among(ranks: tuple[tuple[int, ...], ...], purpose: object) -> Any:
+    """This rank's process group of these, if it is in one. All ranks must ask for the same ones in the same order."""
+    made = _made.setdefault(dist.group.WORLD, {})
+    if (ranks, purpose) not in made:
+        made[ranks, purpose] = dist.new_subgroups_by_enumeration(list(map(list, ranks)))[0]
+    return made[ranks, purpose]
 
 
 def processes(mesh: Sequence[int]) -> Groups:
-    """All ranks must ask for the same groups in the same order."""
-    made = _made.setdefault(dist.group.WORLD, {})
     own: dict[object, Processes] = {}
 
     def group(axes: Sequence[int], is_background: bool) -> Group:
         # A group runs its collectives in order, so one that a rank waits for must not queue behind prefetches.
         if (key := (tuple(axes), is_background)) not in own:
-            ranks = ranks_along(mesh, axes)
-            if (ranks, is_background) not in made:
-                made[ranks, is_background] = Processes(dist.new_subgroups_by_enumeration(list(map(list, ranks)))[0])
-            own[key] = made[ranks, is_background]
+            own[key] = Processes(among(ranks_along(mesh, axes), is_background))
         return own[key]
 
     return group

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.errors import BadInputError
+from shardwise.runtime.stages import Stages
 from shardwise.runtime.state import Placed, Slot
 
 
@@ -21,10 +22,11 @@ class Workbench:
         placed: Mapping[str, Placed],
         wanted: Collection[str],
         given: Callable[[str], Tensor],
+        stages: Stages,
         device: torch.device,
     ) -> None:
         """`given` has the shards of the tensors that are not wanted, which an initialiser may read."""
-        self.placed, self.wanted, self.given, self.device = placed, wanted, given, device
+        self.placed, self.wanted, self.given, self.stages, self.device = placed, wanted, given, stages, device
         self.shards: dict[str, Tensor] = {}
         self.wholes: dict[str, Tensor] = {}
         self.written: set[str] = set()
@@ -35,11 +37,16 @@ class Workbench:
             if name in self.written:
                 self.shards[name] = self.placed[name].region.take(whole)
 
+    def _joined(self, name: str, shard: Tensor) -> Tensor:
+        placed, storing = self.placed[name], self.stages.storing(name)
+        whole = placed.wrap(shard).full_tensor() if self.stages.stores(name) else shard.new_empty(placed.region.whole)
+        return whole if len(storing) == self.stages.count else self.stages.spread(whole, storing[0])
+
     def whole(self, name: str, dtype: torch.dtype) -> Tensor:
         if name in self.shards:
-            self.wholes[name] = self.placed[name].wrap(self.shards.pop(name)).full_tensor()
+            self.wholes[name] = self._joined(name, self.shards.pop(name))
         elif name not in self.wholes and name not in self.wanted:
-            self.wholes[name] = self.placed[name].wrap(self.given(name).to(self.device, dtype)).full_tensor()
+            self.wholes[name] = self._joined(name, self.given(name).to(self.device, dtype))
         elif name not in self.wholes:
             self.wholes[name] = torch.zeros(self.placed[name].region.whole, dtype=dtype, device=self.device)
         return self.wholes[name]

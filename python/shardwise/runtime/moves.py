@@ -92,6 +92,20 @@ def move(work: Mapping[str, Any], group: Group) -> Start:
     return start
 
 
+def sum_in_place(group: Group) -> Start:
+    def start(*totals: Tensor) -> Finish:
+        waits = [group.all_reduce(total.view(-1)) for total in totals]
+
+        def finish() -> Sequence[Tensor]:
+            for wait in waits:
+                wait()
+            return totals
+
+        return finish
+
+    return start
+
+
 def _message(kind: str, cargo: list[Cargo], dtype: torch.dtype, group: Group) -> Start:
     counts = [own.elements for own in cargo]
     length = sum(counts)
@@ -148,10 +162,10 @@ def _permute(cargo: Mapping[str, Any], dtype: torch.dtype, group: Group) -> Star
     return start
 
 
-def local_move(work: Mapping[str, Any], is_first: bool) -> Callable[..., list[Tensor]]:
+def local_move(work: Mapping[str, Any]) -> Callable[..., list[Tensor]]:
     """A slice, or a repeated tensor as a sum to which only the first member adds anything."""
     if work["kind"] == "zero":
-        return lambda *tensors: [tensor if is_first else torch.zeros_like(tensor) for tensor in tensors]
+        return lambda *tensors: [tensor if work["is_first"] else torch.zeros_like(tensor) for tensor in tensors]
     regions = [(Region.of(cargo["source"]), Region.of(cargo["target"])) for cargo in work["cargo"]]
     return lambda *tensors: [to.take(tensor, source) for tensor, (source, to) in zip(tensors, regions, strict=True)]
 

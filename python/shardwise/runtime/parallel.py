@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -10,18 +9,17 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise import _native, _torch
 from shardwise.capture import Capture, Loss
 from shardwise.planning import Plan
+from shardwise.runtime import clipping, world
 from shardwise.runtime import weights as files
-from shardwise.runtime import world
-from shardwise.runtime.groups import processes
 from shardwise.runtime.initialise import Workbench, initialise
 from shardwise.runtime.kernels import Context
-from shardwise.runtime.region import DTYPES
+from shardwise.runtime.region import DTYPES, Region
 from shardwise.runtime.runner import Runner, install
+from shardwise.runtime.stages import Stages, devices
 from shardwise.runtime.state import Placed, mark_replaced, slots
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -50,8 +48,16 @@ def parallelize(
     then by `init(model)`. `loss` is the loss function, for a plan that was made with one and read from a file.
     `compile` runs `torch.compile` on the work between collectives.
     """
-    device = world.join(math.prod(plan.mesh), device)
-    claim: list[object] = [plan.mesh, plan.job, plan.operators, plan.holdings, plan.routes, weights is None]
+    device = world.join(devices(plan), device)
+    claim: list[object] = [
+        plan.mesh,
+        plan.pipeline,
+        plan.job,
+        plan.operators,
+        plan.holdings,
+        plan.routes,
+        weights is None,
+    ]
     with world.together(claim, DIFFERENT_PLANS):
         rank = _native.Rank(plan.native, dist.get_rank(), dist.get_world_size())
         capture = Capture.for_plan(model, plan, loss)
@@ -59,11 +65,14 @@ def parallelize(
         state = slots(model)
         claim += [(name, slot.get().shape, slot.get().is_meta) for name, slot in state.items()]
     with _torch.plain_modes():
-        mesh = init_device_mesh(device.type, tuple(plan.mesh))
+        stages = Stages(plan, device.type)
+    mesh = stages.mesh
     placed = {
         name: Placed.of(stored[name]["placed"], mesh) if name in stored else Placed.repeated(slot.get().shape, mesh)
         for name, slot in state.items()
     }
+    elsewhere = [name for name in state if not stages.stores(name)]
+    placed |= {name: placed[name]._replace(region=Region.none(placed[name].region.whole)) for name in elsewhere}
     with world.together([], "another rank could not read the weights"):
         readers = {} if weights is None else files.load(weights, model, state, placed, strict)
     blank = [name for name, slot in state.items() if slot.get().is_meta and name not in readers]
@@ -72,10 +81,10 @@ def parallelize(
     def given(name: str) -> torch.Tensor:
         with torch.device("cpu"):
             if name in readers:
-                return readers[name]()
+                return readers[name]() if stages.stores(name) else torch.empty(0)
         return placed[name].region.take(world.from_first_rank(originals[name], device))
 
-    bench = Workbench(placed, blank, given, device)
+    bench = Workbench(placed, blank, given, stages, device)
     drawn = initialise(model, state, bench, init, world.shared_seed()) if blank else {}  # type: ignore[arg-type]
 
     for name, slot in state.items():
@@ -83,13 +92,21 @@ def parallelize(
         old = originals.pop(name)
         fields: dict[str, Any] = stored.get(name, {})
         shard = shard.to(device, DTYPES.get(fields.get("dtype", ""), old.dtype))
-        if slot.is_parameter:
+        if not stages.stores(name):
+            slot.set(None)
+            mark_replaced(old)
+        elif slot.is_parameter:
             is_trained = old.requires_grad and not plan.job.inference and not fields.get("is_frozen")
             slot.set(nn.Parameter(placed[name].wrap(shard), is_trained))
             mark_replaced(old)
         else:
             slot.set(shard)
-    runner = Runner(capture, rank, state, placed, mesh, Context(device, processes(plan.mesh)), plan.job.inference)
+    own = {name: slot for name, slot in state.items() if stages.stores(name)}
+    runner = Runner(capture, rank, own, placed, stages, Context(device, stages.groups), plan)
     runner.compiles = compile
-    install(runner)
+    install(runner, [alias for name in elsewhere for alias in state[name].names])
+    if stages.count > 1:
+        stages.adopt(model)
+        copies = (slot for name, slot in own.items() if slot.is_parameter and stages.storing(name)[0] != stages.own)
+        clipping.count_all_stages((slot.get() for slot in copies), device)
     return model

@@ -56,6 +56,10 @@ class Region(NamedTuple):
     def all(shape: tuple[int, ...]) -> Region:
         return Region(shape, shape, tuple(Part(at, size, 0, size) for at, size in enumerate(shape)))
 
+    @staticmethod
+    def none(shape: tuple[int, ...]) -> Region:
+        return Region(shape, (0,) * len(shape), tuple(Part(at, size, 0, 0) for at, size in enumerate(shape)))
+
     @property
     def lengths(self) -> list[int]:
         """The shard's shape with a dimension for each part."""

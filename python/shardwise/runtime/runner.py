@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _native, _torch
 from shardwise.capture import Capture, split
@@ -16,8 +16,14 @@ from shardwise.errors import BadInputError
 from shardwise.runtime import world
 from shardwise.runtime.kernels import Context
 from shardwise.runtime.local import whole_shape
-from shardwise.runtime.schedule import Frame, Schedule
+from shardwise.runtime.pipeline import Pipeline, Stage, in_turn
+from shardwise.runtime.region import DTYPES
+from shardwise.runtime.schedule import Frame
+from shardwise.runtime.stages import Stages
 from shardwise.runtime.state import Placed, Slot, whole
+
+if TYPE_CHECKING:
+    from shardwise.planning import Plan
 
 # Schedules are kept for this many shapes of the batch.
 SHAPES = 64
@@ -29,14 +35,15 @@ DIFFERENT_BATCHES = (
 
 class Prepared(NamedTuple):
     graph: _native.Graph
-    schedule: Schedule
+    stage: Stage
     outputs: list[Placed]
+    # With a backward pass and without.
+    pipelines: dict[bool, Pipeline]
 
 
 class Pass(NamedTuple):
     prepared: Prepared
     frame: Frame
-    compiles: bool
 
 
 class Runner:
@@ -46,13 +53,14 @@ class Runner:
         rank: _native.Rank,
         slots: Mapping[str, Slot],
         placed: Mapping[str, Placed],
-        mesh: DeviceMesh,
+        stages: Stages,
         context: Context,
-        is_inference: bool,
+        plan: Plan,
     ) -> None:
+        """`slots` are those that this stage stores."""
         self.capture, self.rank, self.slots, self.placed, self.context = capture, rank, slots, placed, context
-        self.module, self.is_inference, self.compiles = capture.module, is_inference, False
-        self.mesh = mesh
+        self.module, self.is_inference, self.compiles = capture.module, plan.job.inference, False
+        self.stages, self.microbatches = stages, plan.pipeline.microbatches
         self.frozen = [slot for slot in slots.values() if slot.is_parameter and not slot.get().requires_grad]
         self.prepare = lru_cache(SHAPES)(self._prepare)
         self.constants: dict[str, Tensor] = {}
@@ -65,8 +73,8 @@ class Runner:
         graph = self.capture.graph(dict(shapes), training=self.module.training, loss_only=loss_only)
         if loss_only and graph.outputs != ["loss"]:
             raise BadInputError("the model returns no loss: give it labels, or give shardwise.plan a loss= function")
-        schedule = Schedule(self.rank.steps(graph, list(local)), self.context)
-        return Prepared(graph, schedule, [Placed.of(output["placed"], self.mesh) for output in schedule.outputs])
+        stage = Stage(self.rank.steps(graph, list(local)), self.context)
+        return Prepared(graph, stage, [Placed.of(output["placed"], self.stages.mesh) for output in stage.outputs], {})
 
     def begin(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], loss_only: bool, compiles: bool) -> Pass:
         claim: list[object] = [self.capture.modes(), torch.is_grad_enabled()]
@@ -78,13 +86,21 @@ class Runner:
             prepared = self.prepare(shapes, local, loss_only, claim[0])
             if torch.is_grad_enabled() and (thawed := [own for own in self.frozen if own.get().requires_grad]):
                 raise BadInputError(f"`{thawed[0].names[0]}` is frozen in the plan; to train it, plan again")
-            if hooked := [
-                name for name in prepared.schedule.trained if _torch.has_backward_hooks(self.slots[name].get())
-            ]:
+            stage = prepared.stage
+            trained = list(filter(self.stages.stores, stage.trained))
+            if hooked := [name for name in trained if _torch.has_backward_hooks(self.slots[name].get())]:
                 raise BadInputError(f"`{hooked[0]}` has a gradient hook, which would never be called; use its .grad")
         # Taken now, since a later pass may replace a buffer that this one's backward pass reads.
-        state = {name: self._state(name) for name in prepared.schedule.state}
-        return Pass(prepared, Frame(inputs, state, self._deliver), compiles or self.compiles)
+        state = {name: self._state(name) for name in (*stage.parameters, *stage.buffers)}
+        keeps = torch.is_grad_enabled() and bool(stage.trained)
+        for name in trained if keeps else ():
+            if self.slots[name].get().grad is None and name not in self.gradient_room:
+                self.gradient_room[name] = torch.empty_like(self._state(name))
+        # A stage cannot tell whether another draws.
+        seed = world.shared_seed() if self.stages.count > 1 or stage.chunks[0].may_draw else 0
+        return Pass(
+            prepared, Frame(inputs, state, self._deliver, self._gradient, keeps, compiles or self.compiles, seed)
+        )
 
     @torch.no_grad()
     def _state(self, name: str) -> Tensor:
@@ -95,14 +111,19 @@ class Runner:
                 self.constants[name] = world.from_first_rank(self.capture.constant(name), self.context.device)
         return self.constants[name]
 
-    def forward(self, own: Pass, keeps: bool) -> list[Tensor]:
-        """This rank's shards of the module's outputs."""
-        graph, schedule, placed = own.prepared
-        for name in schedule.trained if keeps else ():
-            if self.slots[name].get().grad is None and name not in self.gradient_room:
-                self.gradient_room[name] = torch.empty_like(own.frame.state[name])
-        seed = world.shared_seed() if schedule.may_draw else 0
-        results = schedule.forward(own.frame, seed, keeps=keeps, compiles=own.compiles)
+    def forward(self, own: Pass) -> list[Tensor]:
+        own.prepared.stage.chunks[0].forward(own.frame)
+        return self._outputs(own)
+
+    def _outputs(self, own: Pass) -> list[Tensor]:
+        """This rank's shards of the module's outputs, whichever stage gave them. Its buffers are updated."""
+        (graph, stage, placed, _), results = own.prepared, []
+        for at, (fields, layout) in enumerate(zip(stage.outputs, placed, strict=True)):
+            if fields["stage"] == self.stages.own:
+                shard = own.frame.outputs.pop(at)
+            else:
+                shard = torch.empty(layout.region.shape, dtype=DTYPES[fields["dtype"]], device=self.context.device)
+            results.append(self.stages.spread(shard, fields["stage"]))
         count = len(graph.outputs)
         with torch.inference_mode(False), torch.no_grad():
             for name, shard, layout in zip(graph.updates, results[count:], placed[count:], strict=True):
@@ -117,7 +138,20 @@ class Runner:
 
     def backward(self, own: Pass, gradients: Sequence[Tensor | None]) -> None:
         own.frame.seeds = {at: gradient for at, gradient in enumerate(gradients) if gradient is not None}
-        own.prepared.schedule.backward(own.frame, compiles=own.compiles)
+        own.prepared.stage.chunks[0].backward(own.frame)
+        own.frame.finish()
+        own.frame.tensors.clear()
+
+    @torch.no_grad()
+    def _gradient(self, name: str) -> Tensor:
+        """This rank's shard of `.grad`. That of a parameter that has been frozen since is thrown away."""
+        parameter, room = self.slots[name].get(), self.gradient_room.pop(name, None)
+        if parameter.grad is not None and parameter.requires_grad:
+            return parameter.grad.to_local()
+        room = torch.zeros_like(parameter.to_local()) if room is None else room.zero_()
+        if parameter.requires_grad:
+            parameter.grad = self.placed[name].wrap(room)
+        return room
 
     def _deliver(self, name: str, gradient: Tensor) -> None:
         parameter, room = self.slots[name].get(), self.gradient_room.pop(name, None)
@@ -130,21 +164,40 @@ class Runner:
     def step(self, batch: Any, compiles: bool) -> Tensor:
         if self.is_inference:
             raise BadInputError("the plan is for inference; to train, plan again without inference=True")
-        own, trains = self.begin(*split(batch), loss_only=True, compiles=compiles), torch.is_grad_enabled()
-        if trains and not own.prepared.schedule.trained:
+        own = self.begin(*split(batch), loss_only=True, compiles=compiles)
+        (_, stage, placed, pipelines), frame = own
+        if torch.is_grad_enabled() and not stage.trained:
             raise BadInputError("the loss depends on no parameter that requires a gradient")
-        (loss,) = self.forward(own, keeps=trains)
-        if trains:
-            self.backward(own, [torch.ones_like(loss)])
-        return loss
+        frame.seeds = {0: torch.ones(placed[0].region.shape, device=self.context.device)}
+        if self.stages.count == 1:
+            in_turn([(stage.chunks[0], frame)], stage.microbatches)
+            frame.finish()
+            return self._outputs(own)[0]
+        if frame.keeps not in pipelines:
+            pipelines[frame.keeps] = Pipeline(stage, self.stages.group, frame.keeps)
+        tied = self.stages.shared(stage.trained if frame.keeps else ())
+        for name in tied:
+            # What is there already is equal on these stages, and their sum must have it once.
+            if self.stages.storing(name)[0] != self.stages.own:
+                self._gradient(name).zero_()
+        pipelines[frame.keeps].run(frame)
+        frame.finish()
+        for name in tied:
+            self.stages.pool(name, self._gradient(name))
+        return self._outputs(own)[0]
 
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any], compiles: bool) -> Any:
+        if self.stages.count > 1 or self.microbatches > 1:
+            raise BadInputError(
+                f"the plan has stages={self.stages.count} and microbatches={self.microbatches}, so the model cannot be "
+                "called: use model.step(batch), or plan with stages=1, microbatches=1"
+            )
         own = self.begin(args, kwargs, loss_only=False, compiles=compiles)
-        graph, schedule, placed = own.prepared
-        if torch.is_grad_enabled() and schedule.trained:
+        graph, _, placed, _ = own.prepared
+        if own.frame.keeps:
             shards = _Differentiable.apply(torch.empty(0, requires_grad=True), self, own)
         else:
-            shards = self.forward(own, keeps=False)
+            shards = self.forward(own)
         outputs = (
             layout.wrap(shard.contiguous()) if layout.is_cut else shard
             for shard, layout in zip(shards, placed, strict=False)
@@ -158,10 +211,10 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, _anchor: Tensor, runner: Runner, own: Pass) -> tuple[Tensor, ...]:
         # Scalars are copied, since users divide a loss in place.
-        outputs = [output.detach() if output.dim() else output.clone() for output in runner.forward(own, keeps=True)]
-        pairs = zip(outputs, own.prepared.schedule.outputs, strict=False)
+        outputs = [output.detach() if output.dim() else output.clone() for output in runner.forward(own)]
+        pairs = zip(outputs, own.prepared.stage.outputs, strict=False)
         context.mark_non_differentiable(*(output for output, fields in pairs if not fields["has_gradient"]))
-        parameters = (runner.slots[name].get() for name in own.prepared.schedule.trained)
+        parameters = (runner.slots[name].get() for name in own.prepared.stage.trained)
         inputs = (tensor for tensor in own.frame.inputs.values() if not tensor.is_inference())
         context.save_for_backward(*(output for output in outputs if output.dim()), *parameters, *inputs)
         context.set_materialize_grads(False)
@@ -177,13 +230,16 @@ class _Differentiable(torch.autograd.Function):
         # Reading them makes autograd check that none has been changed in place.
         _ = context.saved_tensors
         runner, own = context.pending.pop()
-        pairs = zip(gradients, own.prepared.schedule.outputs, strict=False)
+        pairs = zip(gradients, own.prepared.stage.outputs, strict=False)
         runner.backward(own, [gradient if fields["has_gradient"] else None for gradient, fields in pairs])
         return None, None, None
 
 
-def install(runner: Runner) -> None:
-    """Gives the module its `forward` and `step`, and lets it load the state of the unsharded module."""
+def install(runner: Runner, elsewhere: Sequence[str]) -> None:
+    """Gives the module its `forward` and `step`, and lets it load the state of the unsharded module.
+
+    `elsewhere` names the parameters that only other stages store.
+    """
     module: Any = runner.module
     # Left to itself, the compiler would trace the bookkeeping and decide anew what to keep.
     call, step = torch.compiler.disable(runner.call), torch.compiler.disable(runner.step)
@@ -196,6 +252,8 @@ def install(runner: Runner) -> None:
         return step(batch, torch.compiler.is_compiling())
 
     def cut_whole_tensors(_: object, state: dict[str, Any], prefix: str, *__: object) -> None:
+        for name in elsewhere:
+            state.pop(prefix + name, None)
         for first, slot in runner.slots.items():
             layout = runner.placed[first]
             for key in (prefix + name for name in slot.names if slot.is_parameter):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from shardwise import _torch
 from shardwise.errors import BadInputError
 from shardwise.runtime import checkpoint
 from shardwise.runtime.region import Region
+from shardwise.runtime.stages import Stages
 
 _REPLACED = "_shardwise_replaced"
 
@@ -61,7 +62,7 @@ class Slot:
     def get(self) -> Any:
         return getattr(*self.homes[0])
 
-    def set(self, tensor: Tensor) -> None:
+    def set(self, tensor: Tensor | None) -> None:
         for module, attribute in self.homes:
             setattr(module, attribute, tensor)
 
@@ -102,9 +103,30 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only` the others get an empty dict, and never hold more than one whole tensor.
     """
-    is_kept, copies, state = not rank0_only or dist.get_rank() == 0, {}, model.state_dict(keep_vars=True)
-    for identity, tensor in {id(tensor): tensor for tensor in state.values()}.items():
-        gathered = whole(tensor)
+    is_kept, found = not rank0_only or dist.get_rank() == 0, {}
+    for names, gathered in _wholes(model):
         if is_kept:
-            copies[identity] = gathered.to("cpu", copy=True) if isinstance(gathered, Tensor) else gathered
-    return {name: copies[id(tensor)] for name, tensor in state.items() if is_kept}
+            found |= dict.fromkeys(names, gathered.to("cpu", copy=True) if isinstance(gathered, Tensor) else gathered)
+    return found
+
+
+def _wholes(model: nn.Module) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each tensor of the state, from whichever stage stores it, with all its names."""
+    state, stages, by_identity = model.state_dict(keep_vars=True), Stages.of(model), dict[int, list[str]]()
+    for name, tensor in state.items():
+        by_identity.setdefault(id(tensor), []).append(name)
+    own = {tuple(names): state[names[0]] for names in by_identity.values()}
+    if stages is None:
+        yield from ((names, whole(tensor)) for names, tensor in own.items())
+        return
+    kinds = {names: (tensor.shape, tensor.dtype) for names, tensor in own.items() if isinstance(tensor, DTensor)}
+    listed = stages.listed(kinds)
+    for names, stage in {names: stage for stage, theirs in enumerate(listed) for names in theirs}.items():
+        shape, dtype = listed[stage][names]
+        tensor = (
+            whole(own[names])
+            if stage == stages.own
+            else torch.empty(shape, dtype=dtype, device=stages.mesh.device_type)
+        )
+        yield names, stages.spread(tensor, stage)
+    yield from ((names, tensor) for names, tensor in own.items() if names not in kinds)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,15 +20,26 @@ class Step:
     inputs: list[int]
     outputs: list[int]
     background: bool = False
+    when: str = "each"
+    # The work of later microbatches, each with the first that it holds for.
+    variants: Sequence[tuple[int, Mapping[str, Any]]] = ()
 
     @staticmethod
     def of(fields: Mapping[str, Any]) -> Step:
         inputs, outputs = ([ABSENT if own is None else own for own in fields[side]] for side in ("inputs", "outputs"))
-        return Step(fields["work"]["action"], fields["work"], inputs, outputs, fields["background"])
+        work, marks = fields["work"], (fields[key] for key in ("background", "when", "variants"))
+        return Step(work["action"], work, inputs, outputs, *marks)
+
+    def within(self, microbatches: range) -> Step:
+        """As it is in the first of these, with the variants of the others."""
+        if not self.variants:
+            return self
+        earlier = [self.work, *(work for start, work in self.variants if start <= microbatches.start)]
+        return replace(self, work=earlier[-1], variants=[own for own in self.variants if own[0] in microbatches[1:]])
 
     @property
     def is_collective(self) -> bool:
-        return self.action == "move" and self.work["kind"] not in ("slice", "zero")
+        return self.action == "sum" or (self.action == "move" and self.work["kind"] not in ("slice", "zero"))
 
 
 def without_casts_before_collectives(steps: list[Step], later: Collection[int]) -> list[Step]:
@@ -69,8 +80,9 @@ def _without(step: Step, zeros: set[int]) -> Step | None:
     if not places:
         return None
     rest = replace(step, inputs=[step.inputs[at] for at in places])
-    if step.action == "move":
+    if step.action in ("move", "sum"):
         rest.outputs = [step.outputs[at] for at in places]
+    if step.action == "move":
         rest.work = {**step.work, **{key: [step.work[key][at] for at in places] for key in ("cargo", "dtypes")}}
     return rest
 
@@ -94,6 +106,8 @@ class Overlap:
             else:
                 self._wait_for(step.inputs)
                 self._run(step)
+        # The steps from this one on only see the last collectives to their end.
+        self.tail = len(self.steps)
         while self._flying:
             self._finish(self._flying[0])
 
@@ -119,7 +133,9 @@ class Overlap:
         self.steps.append(replace(step, action="start", outputs=step.outputs[:1]))
         self._writers.update(dict.fromkeys(step.outputs, step))
         awaited = {own for later in self._put_off for own in later.inputs}
-        alike = [own for own in self._flying if all(own.work[key] == step.work[key] for key in ("kind", "axes"))]
+        alike = [
+            own for own in self._flying if all(own.work.get(key) == step.work.get(key) for key in ("kind", "axes"))
+        ]
         self._flying.append(step)
         for earlier in alike:
             if earlier in self._flying and not awaited.isdisjoint(earlier.outputs):

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import cycle, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,10 @@ from shardwise.errors import BadInputError, MismatchError
 from shardwise.planning import Plan, plan, random_plan
 from shardwise.runtime.groups import Groups
 from shardwise.runtime.kernels import Context, draws
+from shardwise.runtime.pipeline import Stage, in_turn
 from shardwise.runtime.region import Region
-from shardwise.runtime.schedule import Frame, Schedule
+from shardwise.runtime.schedule import Frame
+from shardwise.runtime.stages import devices, rows
 from shardwise.runtime.state import slots
 from shardwise.runtime.threads import on_every_rank
 
@@ -73,7 +75,7 @@ def verify(
     tolerance = tolerance or max(map(TOLERANCES.__getitem__, dtypes), default=TOLERANCES[torch.float32])
     count = (WITH_RULES if options.get("rules") else RANDOM_PLANS) if random is None else random
     chosen = plan(model, batch, cluster=cluster, loss=loss, **options)
-    if math.prod(chosen.mesh) > MOST_RANKS:
+    if devices(chosen) > MOST_RANKS:
         raise BadInputError(f"verify runs every rank in this process, so give a cluster of at most {MOST_RANKS}")
     assert chosen.capture is not None
     capture, graph, modes = chosen.capture, chosen.capture.planned(), {own: own.training for own in model.modules()}
@@ -98,7 +100,8 @@ def verify(
 
 
 def _is_random(chosen: Plan, graph: _native.Graph) -> bool:
-    steps = _native.Rank(chosen.native, 0, math.prod(chosen.mesh)).steps(graph, [])
+    ranks = (_native.Rank(chosen.native, rank, devices(chosen)) for rank in rows(chosen)[0])
+    steps = (step for rank in ranks for step in rank.steps(graph, [])["steps"])
     return any(draws(step["work"]["call"]) for step in steps if "call" in step["work"])
 
 
@@ -139,33 +142,35 @@ def compare(
     tolerance: float,
     title: str,
 ) -> list[float]:
-    """The error of each tensor on each rank."""
+    """The error of each tensor on each device of a stage's mesh. One thread plays that device in all the stages."""
     assert own.capture is not None
     capture, planned, names = own.capture, own.capture.planned(), [*graph.outputs, *graph.updates]
     largest = max((float(it.abs().max()) for it in reference.gradients.values() if it.numel()), default=0)
 
     def run(number: int, groups: Groups) -> list[tuple[float, str]]:
-        rank = _native.Rank(own.native, number, math.prod(own.mesh))
-        stored, schedule = (
-            rank.parameters(planned),
-            Schedule(rank.steps(graph, []), Context(torch.device("cpu"), groups)),
-        )
+        ranks = [_native.Rank(own.native, rank, devices(own)) for rank in rows(own)[number]]
+        stages = [Stage(rank.steps(graph, []), Context(torch.device("cpu"), groups)) for rank in ranks]
+        stored, first = ranks[0].parameters(planned), stages[0]
         regions = {name: Region.of(fields["placed"]["region"]) for name, fields in stored.items()}
-        shown = {name: Region.of(it["placed"]["region"]) for name, it in zip(names, schedule.outputs, strict=True)}
-        whole = {name: state[name] if name in state else capture.constant(name) for name in schedule.state}
+        shown = {name: Region.of(it["placed"]["region"]) for name, it in zip(names, first.outputs, strict=True)}
+        read = {name for stage in stages for name in (*stage.parameters, *stage.buffers)}
+        whole = {name: state[name] if name in state else capture.constant(name) for name in read}
         shards = {name: regions[name].take(tensor) if name in regions else tensor for name, tensor in whole.items()}
-        gradients: dict[str, Tensor] = {}
-        frame = Frame(inputs, shards, gradients.__setitem__)
-        results = dict(zip(names, schedule.forward(frame, 0, keeps=bool(schedule.trained)), strict=True))
+        seeds = {names.index(name): shown[name].take(seed) for name, seed in reference.seeds.items()}
+        terms: list[dict[str, Tensor]] = [{} for _ in stages]
+        frames = [_frame(inputs, shards, seeds, gradients, bool(first.trained)) for gradients in terms]
+        turns = enumerate(islice(cycle(zip(stages, frames, strict=True)), len(first.chunks)))
+        in_turn([(stage.chunks[at], frame) for at, (stage, frame) in turns], first.microbatches)
+        for frame in frames:
+            frame.finish()
+        results = {names[at]: output for frame in frames for at, output in frame.outputs.items()}
         errors = [(_error(results[name], shown[name], due, 0), f"`{name}`") for name, due in reference.outputs.items()]
         if own.job.inference:
             return errors
-        frame.seeds = {names.index(name): shown[name].take(seed) for name, seed in reference.seeds.items()}
-        schedule.backward(frame)
         for name, due in reference.gradients.items():
             if not stored.get(name, {}).get("is_frozen"):
                 region = regions.get(name) or Region.all(tuple(due.shape))
-                found = gradients.get(name, due.new_zeros(region.shape))
+                found = sum((it[name] for it in terms if name in it), due.new_zeros(region.shape))
                 # A gradient that is zero but for rounding, such as a key bias's, has no scale of its own.
                 errors.append((_error(found, region, due, largest / 100), f"the gradient of `{name}`"))
         return errors
@@ -179,6 +184,22 @@ def compare(
             f"{wrong[0]:.2g} of its size{hint}"
         )
     return [error for error, _ in errors]
+
+
+def _frame(
+    inputs: Mapping[str, Tensor],
+    shards: Mapping[str, Tensor],
+    seeds: dict[int, Tensor],
+    gradients: dict[str, Tensor],
+    keeps: bool,
+) -> Frame:
+    def gradient(name: str) -> Tensor:
+        return gradients.setdefault(name, shards[name].new_zeros(shards[name].shape))
+
+    def deliver(name: str, term: Tensor) -> None:
+        gradients[name] = gradients[name] + term if name in gradients else term
+
+    return Frame(inputs, shards, deliver, gradient, keeps, seeds=seeds)
 
 
 def _error(shard: Tensor, region: Region, due: Tensor, least_scale: float) -> float:

@@ -10,6 +10,7 @@ use shardwise_graph::{FactorKind, Op, OperatorId, TensorId};
 use shardwise_layout::{Axes, Layout, Layouts, Mesh, PartId, RefinedRule, Shape, Strategy};
 use shardwise_spmd::{Flow, Holding, Sharding, Storage};
 
+use super::staging::staging;
 use super::{parse, record};
 use crate::plan_file::{HoldingPlan, OperatorPlan};
 use crate::{Error, Plan};
@@ -68,7 +69,7 @@ pub(super) fn sharding(plan: &Plan, flow: &Flow, mesh: &Mesh) -> Result<Sharding
         }
         strategies[id] = Some(strategy);
     }
-    Ok(Sharding { mesh: mesh.clone(), strategies, holdings, staging: Default::default() })
+    Ok(Sharding { mesh: mesh.clone(), strategies, holdings, staging: staging(plan, flow)? })
 }
 
 fn held_as(layout: Layout) -> Holding {

@@ -8,6 +8,7 @@ mod random;
 pub(crate) mod record;
 mod routes;
 mod shard;
+mod staging;
 mod step;
 
 use std::collections::BTreeMap;
@@ -22,15 +23,18 @@ pub use self::placement::{Placed, Stored};
 pub use self::random::random_plan;
 use self::routes::Routes;
 pub use self::shard::{Cargo, Pieces, Region, Stretch};
-pub use self::step::{Block, Call, Operand, Step, Work};
+pub use self::step::{Block, Call, Home, Operand, Output, Step, Steps, Work};
 use crate::plan_file::InputPlan;
 use crate::{Error, Mesh, Plan, Stages};
 
 /// One rank of a plan.
 pub struct Rank<'a> {
     plan: &'a Plan,
+    /// That of one stage, and this rank's number on it.
     mesh: Mesh,
-    rank: u64,
+    device: u64,
+    stages: Stages,
+    stage: u32,
 }
 
 fn parse(text: &str, mesh: &Mesh) -> Result<(Shape, Layout), Error> {
@@ -41,17 +45,29 @@ fn parse(text: &str, mesh: &Mesh) -> Result<(Shape, Layout), Error> {
 impl<'a> Rank<'a> {
     pub fn new(plan: &'a Plan, rank: u64, world_size: u64) -> Result<Self, Error> {
         let mesh = Mesh::new(&*plan.mesh).map_err(|cause| Error::Options(cause.to_string()))?;
-        if plan.pipeline != Default::default() || plan.operators.iter().any(|operator| operator.recomputed) {
-            return Err(Error::Options("a plan with stages, microbatches or recomputation cannot be run".into()));
-        }
-        if mesh.devices() != world_size || rank >= world_size {
+        let (pipeline, stages) =
+            (&plan.pipeline, Stages { count: plan.pipeline.stages, axis: plan.pipeline.stage_axis });
+        let counts = [pipeline.stages, pipeline.interleave, pipeline.microbatches];
+        if counts.iter().any(|count| !(1..1 << 16).contains(count))
+            || (pipeline.stages == 1 && pipeline.interleave > 1)
+            || stages.axis > mesh.rank()
+            || pipeline.scattered_axes.iter().any(|&axis| axis >= mesh.rank())
+        {
             return Err(Error::Options(format!(
-                "the plan is for {} devices, but {world_size} processes are running: start as many as it has devices, \
-                 or plan again for {world_size}",
-                mesh.devices()
+                "the plan's pipeline is not a valid one for the mesh {mesh}: plan again"
             )));
         }
-        Ok(Self { plan, mesh, rank })
+        let devices = mesh.devices().saturating_mul(stages.count);
+        if devices != world_size || rank >= world_size {
+            return Err(Error::Options(format!(
+                "the plan is for {devices} devices, but {world_size} processes are running: start as many as it has \
+                 devices, or plan again for {world_size}"
+            )));
+        }
+        let inner: u64 = mesh.sizes()[stages.axis..].iter().product();
+        let (device, stage) =
+            (rank / inner / stages.count * inner + rank % inner, (rank / inner % stages.count) as u32);
+        Ok(Self { plan, mesh, device, stages, stage })
     }
 
     /// How each parameter that the plan reads is stored, which never changes with the sizes of a batch. Refuses a graph
@@ -63,7 +79,7 @@ impl<'a> Rank<'a> {
             let Source::Parameter { trainable } = tensor.source else { continue };
             let Some((shape, layout)) = self.stored(&tensor.name)? else { continue };
             let (placed, dtype) =
-                (Placed::new(&shape, &layout, &self.mesh, self.rank), flow.elements[id].stored_dtype());
+                (Placed::new(&shape, &layout, &self.mesh, self.device), flow.elements[id].stored_dtype());
             parameters.insert(tensor.name.clone(), Stored { placed, dtype, is_frozen: !trainable });
         }
         Ok(parameters)
@@ -73,15 +89,15 @@ impl<'a> Rank<'a> {
     pub fn samples(&self, input: &str, samples: u64) -> Range<u64> {
         let shape = Shape::plain([samples]);
         let layout = self.plan.inputs.iter().find(|own| own.name == input).map(|own| self.by_samples(own, &shape, 0));
-        layout.and_then(|layout| shape.ranges(&layout, &self.mesh, self.rank).pop()).unwrap_or(0..samples)
+        layout.and_then(|layout| shape.ranges(&layout, &self.mesh, self.device).pop()).unwrap_or(0..samples)
     }
 
     /// The forward and backward steps for `graph`, which is the planned model at any sizes and in either mode. Of the
     /// inputs in `local`, the rank is given only [its samples](Self::samples).
-    pub fn steps(&self, graph: &Graph, local: &[String]) -> Result<Vec<Step>, Error> {
+    pub fn steps(&self, graph: &Graph, local: &[String]) -> Result<Steps, Error> {
         let (plan, flow) = (self.plan, self.flow(graph));
         let sharding = carry::sharding(plan, &flow, &self.mesh)?;
-        let routes = Routes::new(plan, &flow, Machine::new(&plan.cluster, &self.mesh, Stages::ONE, plan.job.software));
+        let routes = Routes::new(plan, &flow, Machine::new(&plan.cluster, &self.mesh, self.stages, plan.job.software));
         let overlap = Overlap { bucket_bytes: plan.bucket_bytes, window_bytes: plan.window_bytes };
         let program = lower(&flow, &sharding, overlap, &|root, from, to| routes.between(root, from, to));
         check(&program, &flow)?;

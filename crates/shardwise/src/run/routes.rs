@@ -32,7 +32,8 @@ pub(super) struct Routes<'a> {
 
 impl<'a> Routes<'a> {
     pub fn new(plan: &'a Plan, flow: &'a Flow<'a>, machine: Machine<'a>) -> Self {
-        let ahead = plan.routes.iter().into_group_map_by(|hop| hop.tensor.as_str()).into_iter().collect();
+        let hops = plan.routes.iter().filter(|hop| !["send", "pool"].contains(&hop.kind.as_str()));
+        let ahead = hops.into_group_map_by(|hop| hop.tensor.as_str()).into_iter().collect();
         Self { flow, machine, ahead: RefCell::new(ahead), routers: RefCell::default() }
     }
 

@@ -1,16 +1,48 @@
 //! The steps of one rank, with every shape, index range and peer worked out.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use shardwise_graph::{DType, Op};
+use shardwise_spmd::When;
 
 use super::{Cargo, Placed, Region};
+
+/// What one rank does in a step, and what it must know of the other stages.
+#[derive(Debug, Default, Serialize)]
+pub struct Steps {
+    /// Those of its stage's chunks, for one microbatch.
+    pub steps: Vec<Step>,
+    pub microbatches: u64,
+    /// The microbatches that are smaller than the one before them.
+    pub smaller: Vec<u64>,
+    /// The bytes of the message between each chunk and the next, the same in both directions.
+    pub messages: Vec<u64>,
+    /// These are of all stages: the graph's outputs, the parameters that get a gradient, and the buffers that are read.
+    pub outputs: Vec<Output>,
+    pub trained: Vec<String>,
+    pub buffers: BTreeSet<String>,
+    /// The axes of every collective, and whether it runs in the background. All ranks must make all these groups.
+    pub groups: BTreeSet<(Vec<usize>, bool)>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Output {
+    pub placed: Placed,
+    pub dtype: DType,
+    pub has_gradient: bool,
+    pub stage: u32,
+}
 
 /// Inputs and outputs are the numbers of local tensors. Each is written once.
 #[derive(Debug, Serialize)]
 pub struct Step {
     pub work: Work,
+    /// Each takes its place from that microbatch on.
+    pub variants: Vec<(u64, Work)>,
+    pub chunk: u32,
+    /// What is made in the first microbatch alone lasts for all.
+    pub when: When,
     pub inputs: Vec<Option<usize>>,
     pub outputs: Vec<Option<usize>>,
     pub is_backward: bool,
@@ -30,6 +62,12 @@ pub enum Work {
         name: String,
         is_input: bool,
     },
+    /// Takes this rank's shard for each microbatch, so that the whole tensor need not be kept.
+    Deal {
+        regions: Vec<Region>,
+    },
+    /// Takes this microbatch's shard of those.
+    Pick,
     /// Makes a constant that the graph holds. Either list has its elements, and the other is empty.
     Constant {
         floats: Vec<f64>,
@@ -52,6 +90,26 @@ pub enum Work {
         axes: Vec<usize>,
         cargo: Vec<Cargo>,
         dtypes: Vec<DType>,
+        /// This rank comes first along the axes.
+        is_first: bool,
+    },
+    /// All-reduces totals that lie in `.grad`, in place.
+    Sum {
+        axes: Vec<usize>,
+    },
+    /// Adds its input to a total that lasts for all microbatches.
+    Accumulate {
+        dtype: DType,
+        home: Option<Home>,
+    },
+    /// Writes its input into the message that leaves the chunk in this pass, from this byte on.
+    Send {
+        offset: u64,
+    },
+    Receive {
+        offset: u64,
+        shape: Vec<u64>,
+        dtype: DType,
     },
     /// Each member sends the others what it has of what they want, and they add up what they receive.
     Halo {
@@ -66,9 +124,6 @@ pub enum Work {
     Add,
     Emit {
         output: usize,
-        name: String,
-        placed: Placed,
-        has_gradient: bool,
     },
     Seed {
         output: usize,
@@ -80,6 +135,13 @@ pub enum Work {
     Deliver {
         name: String,
     },
+}
+
+/// The parameter in whose `.grad` a total is kept. Of the ranks that will sum it, only the first keeps what is there.
+#[derive(Clone, Debug, Serialize)]
+pub struct Home {
+    pub name: String,
+    pub is_first: bool,
 }
 
 /// Some stretches, such as one of each dimension that a window slides over.

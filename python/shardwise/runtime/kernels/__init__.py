@@ -78,6 +78,8 @@ def _typed(tensor: Tensor | None, operand: Operand, call: Call) -> Tensor:
 
 
 def forward(fields: Mapping[str, Any], context: Context, inputs: list[int], outputs: list[int], keeps: bool) -> Task:
+    # An operator that will run again has no place for what else it leaves.
+    keeps = keeps and len(outputs) > len(fields["outputs"])
     call = Call(fields, context, keeps)
     count, dtype = len(call.outputs), call.output.dtype
     if (
@@ -91,7 +93,6 @@ def forward(fields: Mapping[str, Any], context: Context, inputs: list[int], outp
             {**fields, "outputs": [{**fields["outputs"][0], "dtype": "F32"}]}, context, inputs, outputs, keeps
         )
         return replace(wide, run=lambda *operands: [saturated(wide.run(*operands)[0], dtype)])
-    keeps = keeps and len(outputs) > count
     kernel, is_pure = _kernel(call, keeps)
 
     def run(*operands: Tensor) -> list[Any]:

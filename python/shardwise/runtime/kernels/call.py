@@ -44,7 +44,10 @@ def variant(value: str | Mapping[str, Any]) -> tuple[str, Any]:
 
 
 class Call:
-    """One operator on this rank's shards. Its attributes, which `crates/graph/src/ops` describes, are its items."""
+    """One operator on this rank's shards. Its attributes, which `crates/graph/src/ops` describes, are its items.
+
+    The operators that `run/export/microbatches.rs` lists are told only the size of their microbatch, not its place.
+    """
 
     def __init__(self, fields: Mapping[str, Any], context: Context, keeps: bool = True) -> None:
         """`keeps` says whether a backward pass follows."""

@@ -22,12 +22,13 @@ impl Export<'_> {
         let node = self.flow.node(call.operator);
         inputs.truncate(node.inputs.len());
         outputs.truncate(node.outputs.len());
-        if node.has_backward() && self.flow.roles[call.operator] == Role::Planned {
+        let runs_again = !self.is_backward && self.run_again.contains(&call.operator);
+        if node.has_backward() && self.flow.roles[call.operator] == Role::Planned && !runs_again {
             let by_product = self.fresh();
             self.by_products.insert(call.operator, by_product);
             outputs.push(Some(by_product));
         }
-        self.push(Work::Forward { call: self.call(call) }, inputs, outputs);
+        self.push_varying(self.variation(call), |own| Work::Forward { call: own.call(call) }, inputs, outputs);
     }
 
     pub(super) fn backward(&mut self, call: &spmd::Call, read: Vec<Option<usize>>, written: Vec<Option<usize>>) {
@@ -39,7 +40,7 @@ impl Export<'_> {
         inputs.extend(node.outputs.iter().map(|output| output.gradient.then(|| read.next()).flatten()));
         inputs.push(self.by_products.remove(&call.operator));
         let outputs = node.inputs.iter().map(|input| input.gradient.then(|| written.next()).flatten()).collect();
-        self.push(Work::Backward { call: self.call(call) }, inputs, outputs);
+        self.push_varying(self.variation(call), |own| Work::Backward { call: own.call(call) }, inputs, outputs);
     }
 
     /// What a rank owns of the first input under the operator's window, and what its windows cover.
@@ -57,10 +58,10 @@ impl Export<'_> {
     }
 
     pub(super) fn halo(&self, operator: OperatorId, strategy: &Strategy, axes: Axes, pass: Pass) -> Work {
-        let members = self.program.mesh.group(axes, self.rank.rank);
+        let members = self.program.mesh.group(axes, self.rank);
         let (owned, needed) = members.iter().map(|&member| self.blocks(operator, strategy, member)).unzip();
         let (had, wanted) = if pass == Pass::Forward { (owned, needed) } else { (needed, owned) };
-        let member = members.partition_point(|&member| member < self.rank.rank);
+        let member = members.partition_point(|&member| member < self.rank);
         Work::Halo { axes: axes.iter().collect(), member, had, wanted }
     }
 
@@ -72,13 +73,13 @@ impl Export<'_> {
         let (shape, layout) = (&refined.inputs[input].shape, refined.input(input, &call.strategy).value);
         let inner = shape.sizes()[0] / shape.part(part).size;
         let held = |member| shape.ranges(&layout, mesh, member).swap_remove(part.into());
-        let members = mesh.group(refined.statistics_axes(&call.strategy), self.rank.rank);
+        let members = mesh.group(refined.statistics_axes(&call.strategy), self.rank);
         members.into_iter().map(held).map(|own| (own.start * inner, own.end * inner)).collect()
     }
 
     fn call(&self, call: &spmd::Call) -> Box<Call> {
         let (operator, node) = (&self.flow.graph.operators[call.operator], self.flow.node(call.operator));
-        let (refined, strategy, mesh, rank) = (&node.refined, &call.strategy, &self.program.mesh, self.rank.rank);
+        let (refined, strategy, mesh, rank) = (&node.refined, &call.strategy, &self.program.mesh, self.rank);
         let operand = |port: &Port, layout: Layout, &Element { dtype, gradient }: &Element, what: Kept| Operand {
             region: Region::new(&port.shape, &layout, mesh, rank),
             dtype,
