@@ -186,7 +186,7 @@ def release_sent_gradients(schedule: Any) -> None:
         if action.computation_type.name == "FULL_BACKWARD" and ours in waits:
             used.append(waits[ours])
         elif action.computation_type.name == "SEND_F":
-            proven["FORWARD", *ours], used = used, []
+            proven[("FORWARD", *ours)], used = used, []
     moved = {wait for own in proven.values() for wait in own}
     orders[rank] = [
         own

@@ -56,7 +56,9 @@ class Pipeline:
         ends = [torch.empty((), device="meta"), *messages, torch.empty((), device="meta")]
         ends = [own.requires_grad_(trains) for own in ends]
         self.chunks = [
-            pipelining.PipelineStage(_Chunk(stage.chunks[at]), at, count, self.device, *ends[at : at + 2], group=group)
+            pipelining.PipelineStage(
+                _Chunk(stage.chunks[at]), at, count, self.device, ends[at], ends[at + 1], group=group
+            )
             for at in range(group.rank(), count, group.size())
         ]
         # The graph is the global batch's, so its gradients are divided by the global count already.

@@ -103,7 +103,7 @@ def full_state_dict(model: nn.Module, *, rank0_only: bool = False) -> dict[str, 
 
     With `rank0_only` the others get an empty dict, and never hold more than one whole tensor.
     """
-    is_kept, found = not rank0_only or dist.get_rank() == 0, {}
+    is_kept, found = not rank0_only or dist.get_rank() == 0, dict[str, Tensor]()
     for names, gathered in _wholes(model):
         if is_kept:
             found |= dict.fromkeys(names, gathered.to("cpu", copy=True) if isinstance(gathered, Tensor) else gathered)
