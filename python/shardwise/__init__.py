@@ -13,7 +13,7 @@ from shardwise.errors import (
     NothingFitsError,
     ShardwiseError,
 )
-from shardwise.planning import Plan, plan
+from shardwise.planning import Plan, Sweep, plan, sweep
 
 if TYPE_CHECKING:
     from shardwise.runtime.parallel import parallelize as parallelize
@@ -32,7 +32,9 @@ __all__ = [
     "NothingFitsError",
     "Plan",
     "ShardwiseError",
+    "Sweep",
     "plan",
+    "sweep",
 ]
 
 # Imported on first use, since planning a file needs no PyTorch.

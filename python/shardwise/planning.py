@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from shardwise import _native
 from shardwise.errors import BadInputError, ModelError
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     import torch
 
     from shardwise.capture import Capture
+
+T = TypeVar("T")
 
 
 class Fields(dict[str, Any]):
@@ -110,13 +112,44 @@ def random_plan(
     return _planned(model, batch, loss, {"cluster": cluster, **options}, seed)
 
 
+class Sweep(NamedTuple):
+    """By device count: the plans, with `None` where nothing fits, and their peaks or the least memory that was found."""
+
+    plans: dict[int, Plan | None]
+    peak_bytes: dict[int, int]
+    table: str
+
+    def __str__(self) -> str:
+        return self.table
+
+
+def sweep(
+    model: torch.nn.Module | str | os.PathLike[str],
+    batch: Any = None,
+    *,
+    cluster: str,
+    loss: Callable[..., Any] | str | None = None,
+    **options: Any,
+) -> Sweep:
+    """Plans one job on each device count of `cluster`, as in `"h100:8,64,512"`. The rest is as for `plan`."""
+    (table, rows), capture = _search(model, batch, loss, {"cluster": cluster, **options}, _native.sweep)
+    plans = {devices: Plan(native, capture) if native else None for devices, _, native in rows}
+    return Sweep(plans, {devices: peak for devices, peak, _ in rows}, table)
+
+
 def _planned(model: Any, batch: Any, loss: Any, options: dict[str, Any], seed: int | None) -> Plan:
+    return Plan(*_search(model, batch, loss, options, partial(_native.plan, seed=seed)))
+
+
+def _search(
+    model: Any, batch: Any, loss: Any, options: dict[str, Any], native: Callable[..., T]
+) -> tuple[T, Capture | None]:
     function = loss if callable(loss) else None
     options = options if function else {**options, "loss": loss}
     if isinstance(model, str | os.PathLike):
         if batch is not None or function:
             raise BadInputError("a batch and a loss function go with a module; for a file, give dims={'batch': 64}")
-        return Plan(_native.plan(command_line(os.fspath(model), options), read_hugging_face, False, seed))
+        return native(command_line(os.fspath(model), options), read_hugging_face, False), None
     if not any(kind.__name__ == "Module" for kind in type(model).__mro__):
         raise BadInputError(f"the model is a {type(model).__name__}; give a torch.nn.Module or a path")
     if batch is None:
@@ -129,7 +162,7 @@ def _planned(model: Any, batch: Any, loss: Any, options: dict[str, Any], seed: i
         captures.append(Capture.of(model, batch, function, model_options))
         return captures[0].planned()
 
-    return Plan(_native.plan(command_line(type(model).__name__, options), read, True, seed), captures[0])
+    return native(command_line(type(model).__name__, options), read, True), captures[0]
 
 
 def read_hugging_face(source: str, options: dict[str, Any]) -> _native.Graph:

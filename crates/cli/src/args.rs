@@ -8,11 +8,9 @@ use std::time::{Duration, Instant};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use shardwise::{
-    Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Plan,
-    Precision, Recipe, Recompute, Software,
+    Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Precision,
+    Recipe, Recompute, Software,
 };
-
-use crate::ModelReader;
 
 /// Finds the fastest way to cut a model over a cluster that fits in memory.
 #[derive(Parser)]
@@ -63,7 +61,7 @@ pub struct PlanArgs {
 pub struct JobArgs {
     /// A .onnx or .pt2 file, a decoder description (.toml), or a Hugging Face folder, config.json or hf:NAME (these three need the Python package). Weights are not needed
     pub model: PathBuf,
-    /// A preset and a device count, such as h100:64, or a cluster file (.toml)
+    /// A preset and a device count, such as h100:64, or a cluster file (.toml); several counts, as in h100:8,64,512, are compared
     #[arg(long)]
     cluster: String,
     /// Bind a symbolic size; the batch is the global one
@@ -129,6 +127,12 @@ pub struct JobArgs {
     #[arg(long, default_value = "time", ignore_case = true)]
     #[arg(value_parser = objectives())]
     objective: Objective,
+    /// The tokens of the whole run, such as 15T or 3e11, to predict its days
+    #[arg(long, value_name = "N", value_parser = tokens)]
+    tokens: Option<f64>,
+    /// What one device costs an hour, to predict what the run costs
+    #[arg(long, value_name = "AMOUNT", value_parser = price, requires = "tokens")]
+    price: Option<f64>,
     /// [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -142,13 +146,18 @@ pub struct JobArgs {
 
 impl JobArgs {
     pub fn cluster(&self) -> Result<Cluster, Error> {
-        Ok(Cluster::load(&self.cluster)?)
+        let one = <[_; 1]>::try_from(self.clusters()?).map(|[cluster]| cluster);
+        one.map_err(|_| {
+            Error::Options(format!(
+                "{} is a sweep, which only `shardwise plan` and shardwise.sweep do: give one device count",
+                self.cluster
+            ))
+        })
     }
 
-    /// `start` is when the time limit began to run.
-    pub fn plan(&self, reader: ModelReader, start: Instant) -> Result<Plan, Error> {
-        let cluster = self.cluster()?;
-        shardwise::plan(&reader(&self.model, &self.model_options()?)?, &cluster, &self.options(start)?)
+    /// Several, if the device counts are a list.
+    pub fn clusters(&self) -> Result<Vec<Cluster>, Error> {
+        Ok(Cluster::load_all(&self.cluster)?)
     }
 
     pub fn model_options(&self) -> Result<ModelOptions, Error> {
@@ -188,6 +197,8 @@ impl JobArgs {
             stages: self.stages,
             microbatches: self.microbatches,
             recompute: self.recompute,
+            tokens: self.tokens,
+            price: self.price,
             progress: Default::default(),
             recipe: self.recipe,
             threads: self.threads,
@@ -221,6 +232,22 @@ fn binding(text: &str) -> Result<(String, u64), &'static str> {
         return Err("give each size its own --dim, as in --dim batch=64 --dim seq=4096");
     }
     Ok((name.trim().to_owned(), size.trim().parse().map_err(|_| "the size must be a whole number, as in batch=64")?))
+}
+
+fn positive(text: &str) -> Option<f64> {
+    text.trim().replace('_', "").parse().ok().filter(|own: &f64| own.is_finite() && *own > 0.0)
+}
+
+fn tokens(text: &str) -> Result<f64, &'static str> {
+    let (text, units) = (text.trim().to_lowercase(), [('k', 1e3), ('m', 1e6), ('b', 1e9), ('g', 1e9), ('t', 1e12)]);
+    let scaled = units.iter().find_map(|&(unit, size)| Some((text.strip_suffix(unit)?, size)));
+    let (number, size) = scaled.unwrap_or((&text, 1.0));
+    positive(number).map(|own| own * size).ok_or("give a positive number, such as 15T, 300B or 3e11")
+}
+
+fn price(text: &str) -> Result<f64, &'static str> {
+    positive(text.trim().trim_matches(['$', '€', '£', '¥']))
+        .ok_or("give a positive amount for one device and hour, such as 2.50")
 }
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {

@@ -3,6 +3,7 @@
 mod args;
 mod calibrate;
 mod op;
+mod progress;
 mod solve;
 mod verify;
 
@@ -17,6 +18,7 @@ use shardwise::{Error, Model, ModelOptions};
 pub use crate::args::JobArgs;
 use crate::args::{Cli, Command, PlanArgs};
 pub use crate::calibrate::Timer;
+pub use crate::progress::with_progress;
 
 /// Planning makes many small tables on many threads, which this serves faster than the system's allocator.
 #[global_allocator]
@@ -42,7 +44,10 @@ pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader, timer
     };
     let mut done = DONE;
     let outcome = match command {
-        Command::Plan(args) => plan(&args, reader, start),
+        Command::Plan(args) => plan(&args, reader, start).map(|(text, fits)| {
+            done = if fits { DONE } else { NOTHING_FITS };
+            text
+        }),
         Command::Calibrate(args) => calibrate::run(&args, timer),
         Command::Op(args) => op::run(&args),
         Command::Solve(args) => solve::run(&args, start),
@@ -68,12 +73,28 @@ pub fn message(error: &Error) -> String {
     }
 }
 
-fn plan(args: &PlanArgs, reader: ModelReader, start: Instant) -> Result<String, Error> {
-    let plan = args.job.plan(reader, start)?;
-    if let Some(path) = &args.output {
-        plan.save(path)?;
+/// What to print, and whether any number of devices has a plan.
+fn plan(args: &PlanArgs, reader: ModelReader, start: Instant) -> Result<(String, bool), Error> {
+    let (job, clusters) = (&args.job, args.job.clusters()?);
+    let (model, options) = (reader(&job.model, &job.model_options()?)?, job.options(start)?);
+    if let [cluster] = clusters.as_slice() {
+        let plan = with_progress(&options.progress, || shardwise::plan(&model, cluster, &options))?;
+        if let Some(path) = &args.output {
+            plan.save(path)?;
+        }
+        return Ok((if args.json { plan.to_json() } else { shardwise_report::summary(&plan) }, true));
     }
-    Ok(if args.json { plan.to_json() } else { shardwise_report::summary(&plan) })
+    if args.output.is_some() || options.emit_problem.is_some() {
+        return Err(Error::Options(
+            "a file holds one plan or problem: give one device count, or print all the plans with --json".into(),
+        ));
+    }
+    let sizings = with_progress(&options.progress, || shardwise::sweep(&model, &clusters, &options))?;
+    let json = || serde_json::to_string_pretty(&sizings).expect("plans are plain data") + "\n";
+    Ok((
+        if args.json { json() } else { shardwise_report::sweep(&sizings) },
+        sizings.iter().any(|own| own.plan.is_some()),
+    ))
 }
 
 /// A reader that stops early, as `head` does, is no error.

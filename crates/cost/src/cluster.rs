@@ -78,6 +78,24 @@ impl Cluster {
         file.into_cluster(name, count.map(parse_count).transpose()?).map_err(invalid)
     }
 
+    /// The same with any number of counts, as in `h100:8,64,512`. The smallest cluster comes first.
+    pub fn load_all(spec: &str) -> Result<Vec<Self>, ClusterError> {
+        let Some((source, counts)) =
+            spec.rsplit_once(':').filter(|(_, counts)| !is_path(counts) && counts.contains(','))
+        else {
+            return Ok(vec![Self::load(spec)?]);
+        };
+        let load = |count: &str| match count.trim() {
+            // Such as the second half of 1,024.
+            own if own.starts_with('0') => Err(ClusterError::BadCount(counts.trim().to_owned())),
+            own => Self::load(&format!("{source}:{own}")),
+        };
+        let mut clusters = counts.split(',').map(load).collect::<Result<Vec<_>, _>>()?;
+        clusters.sort_by_key(|cluster| cluster.devices);
+        clusters.dedup();
+        Ok(clusters)
+    }
+
     /// The devices in one unit of the innermost level.
     pub fn node_size(&self) -> u64 {
         self.levels.first().map_or(1, |level| level.size).min(self.devices)

@@ -16,7 +16,7 @@ pub struct Profile {
     pub launch_seconds: f64,
     /// How long the device stands still for a collective that it needs, as a multiple of that collective's time alone.
     pub exchange: f64,
-    /// The same for one in the background. At 1, nothing overlaps.
+    /// The share of a background collective's time that the kernels beside it lose. At 1, nothing overlaps.
     pub interference: f64,
 }
 
@@ -29,6 +29,10 @@ impl Profile {
             Software::Megatron2022 => [1.0, 1.0, 1.0, 100e-6, 1.0, 1.0],
         };
         Self { products, attention, traffic, launch_seconds, exchange, interference }
+    }
+
+    pub(crate) fn overlaps(&self) -> bool {
+        self.interference < 1.0
     }
 }
 

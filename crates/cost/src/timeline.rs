@@ -141,23 +141,27 @@ impl Player<'_> {
             if step.action == Action::Send {
                 now = start + seconds * profile.interference;
                 played.lap.send_seconds += seconds * (1.0 - profile.interference);
-            } else if step.background {
+            } else if step.background && !profile.overlaps() && step.when == When::Last {
+                played.tail += seconds;
+            } else if step.background && profile.overlaps() {
                 let free = link.as_ref().and_then(|queue| queue.last()).map_or(start, |&last| ends[last]);
                 link.into_iter().for_each(|queue| queue.push(ends.len()));
                 step.outputs.iter().for_each(|&output| self.written_by[output] = Some(ends.len()));
                 ends.push(start.max(free) + seconds);
-                now += seconds * if is_exchange { profile.interference } else { 1.0 };
+                now += if is_exchange { 0.0 } else { seconds };
+            } else if let Some(queue) = link {
+                queue.iter().for_each(|&end| ends[end] += if ends[end] > start { seconds } else { 0.0 });
+                now = start + seconds * profile.exchange;
             } else {
-                for &end in link.into_iter().flatten().map(|end| &*end) {
-                    ends[end] += if ends[end] > start { seconds } else { 0.0 };
-                }
-                now = start + seconds * if is_exchange { profile.exchange } else { 1.0 };
+                let busy_until =
+                    links.values().filter_map(|queue| queue.last()).map(|&last| ends[last]).fold(start, f64::max);
+                now = start + seconds + profile.interference * seconds.min(busy_until - start);
             }
         }
         steps.iter().flat_map(|(step, _)| &step.outputs).for_each(|&output| self.written_by[output] = None);
         let end = ends.into_iter().fold(now, f64::max);
         played.lap.seconds = if when == When::Last { now } else { end };
-        Played { tail: end - played.lap.seconds, ..played }
+        Played { tail: played.tail + end - played.lap.seconds, ..played }
     }
 }
 

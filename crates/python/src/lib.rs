@@ -27,5 +27,6 @@ fn _native(module: &Bound<PyModule>) -> PyResult<()> {
     module.add_class::<plan::Plan>()?;
     module.add_class::<rank::Rank>()?;
     module.add_function(wrap_pyfunction!(plan::plan, module)?)?;
+    module.add_function(wrap_pyfunction!(plan::sweep, module)?)?;
     module.add_function(wrap_pyfunction!(run, module)?)
 }

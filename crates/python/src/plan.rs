@@ -7,7 +7,7 @@ use std::time::Instant;
 use clap::Parser;
 use pyo3::prelude::*;
 use shardwise::run::random_plan;
-use shardwise_cli::JobArgs;
+use shardwise_cli::{JobArgs, with_progress};
 
 use crate::error::{BadInputError, exception, usage};
 use crate::graph::read;
@@ -58,8 +58,25 @@ pub fn plan(py: Python, words: Vec<OsString>, reader: Py<PyAny>, is_module: bool
         let model = read(&reader, is_module, &job.model, &job.model_options().map_err(exception)?)?;
         let plan = match seed {
             Some(seed) => random_plan(&model, &cluster, &options, seed),
-            None => shardwise::plan(&model, &cluster, &options),
+            None => with_progress(&options.progress, || shardwise::plan(&model, &cluster, &options)),
         };
         plan.map(Plan).map_err(exception)
+    })
+}
+
+/// A device count, its peak and its plan, if one fits.
+type Sizing = (u64, u64, Option<Plan>);
+
+/// The table as the command prints it, and its rows.
+#[pyfunction]
+pub fn sweep(py: Python, words: Vec<OsString>, reader: Py<PyAny>, is_module: bool) -> PyResult<(String, Vec<Sizing>)> {
+    let job = job(words)?;
+    let (clusters, options) = (job.clusters().map_err(exception)?, job.options(Instant::now()).map_err(exception)?);
+    py.detach(|| {
+        let model = read(&reader, is_module, &job.model, &job.model_options().map_err(exception)?)?;
+        let sizings =
+            with_progress(&options.progress, || shardwise::sweep(&model, &clusters, &options)).map_err(exception)?;
+        let table = shardwise_report::sweep(&sizings);
+        Ok((table, sizings.into_iter().map(|own| (own.devices, own.peak_bytes, own.plan.map(Plan))).collect()))
     })
 }

@@ -7,7 +7,7 @@ use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software};
 use crate::cuts::cuts;
 use crate::stages::{schedule, stages};
 use crate::table::{plain, table};
-use crate::units::{bytes, count, memory_by_kind, seconds};
+use crate::units::{bytes, count, days, memory_by_kind, seconds};
 
 pub fn summary(plan: &Plan) -> String {
     let sections = [
@@ -21,8 +21,18 @@ pub fn summary(plan: &Plan) -> String {
     sections.into_iter().flatten().join("\n")
 }
 
-fn heading(plan: &Plan) -> String {
+pub(crate) fn subject(plan: &Plan) -> String {
     let (model, job) = (&plan.model, plan.job);
+    let mut facts = vec![format!("{} parameters", count(model.parameters as f64))];
+    if !job.inference && model.trainable_parameters != model.parameters {
+        facts.push(format!("{} trained", count(model.trainable_parameters as f64)));
+    }
+    facts.extend(model.sizes.iter().map(|(name, size)| format!("{name}={size}")));
+    format!("{}: {}", model.name, facts.join(", "))
+}
+
+fn heading(plan: &Plan) -> String {
+    let job = plan.job;
     let precision = match job.precision {
         Precision::Bf16 => "bf16",
         Precision::Fp32 => "fp32",
@@ -33,15 +43,10 @@ fn heading(plan: &Plan) -> String {
         Optimizer::Sgd => "training with SGD",
         Optimizer::Adagrad => "training with Adagrad",
     };
-    let mut facts = vec![format!("{} parameters", count(model.parameters as f64))];
-    if !job.inference && model.trainable_parameters != model.parameters {
-        facts.push(format!("{} trained", count(model.trainable_parameters as f64)));
-    }
-    facts.extend(model.sizes.iter().map(|(name, size)| format!("{name}={size}")));
     let recipe = plan.recipe.as_ref().map_or(String::new(), |recipe| format!(", recipe {recipe}"));
     let each = if plan.pipeline.stages > 1 { " in each stage" } else { "" };
     let mut rows = vec![
-        vec!["Model".into(), format!("{}: {}", model.name, facts.join(", "))],
+        vec!["Model".into(), subject(plan)],
         vec!["Job".into(), format!("{work} in {precision} on {} x {}", plan.cluster.devices, plan.cluster.name)],
         vec!["Mesh".into(), format!("{}{each}{recipe}", plan.mesh.iter().join("x"))],
     ];
@@ -78,7 +83,19 @@ fn prediction(plan: &Plan) -> String {
             format!("where experts are cut, the busiest device is taken to get {factor}x its share of the tokens"),
         )
     });
-    let rows = rows.into_iter().chain(imbalance).map(|(label, text)| vec![format!("  {label}"), text]);
+    let run = predicted.run.map(|run| {
+        let cost = run.cost.map_or(String::new(), |cost| format!(", costing {}", count(cost)));
+        (
+            "whole run",
+            format!(
+                "{} tokens in {} days, {} device-hours{cost}",
+                count(run.tokens),
+                days(run.days),
+                count(run.device_hours)
+            ),
+        )
+    });
+    let rows = rows.into_iter().chain(imbalance).chain(run).map(|(label, text)| vec![format!("  {label}"), text]);
     "Predicted\n".to_owned() + &table(&rows.collect_vec())
 }
 

@@ -39,6 +39,10 @@ pub fn count(count: f64) -> String {
     scaled(count, 1000.0, &["", "k", "M", "B", "T"], f64::round)
 }
 
+pub fn days(days: f64) -> String {
+    if days < 0.1 { format!("{days:.4}") } else { scaled(days, f64::INFINITY, &[""], f64::round) }
+}
+
 /// `parameters 15.0 GiB, gradients 479 MiB, ...`, without the kinds that take nothing.
 pub fn memory_by_kind(memory: &Memory) -> String {
     let kinds = [

@@ -12,6 +12,7 @@ use shardwise_spmd::{Action, Buffer, Content, Flow, Holding, Node, Phase, Progra
 
 use crate::plan_file::{
     FORMAT, ModelFacts, OperatorPlan, ParameterPlan, Pipeline, Prediction, SearchFacts, StageFigures, Transfer,
+    WholeRun,
 };
 use crate::run::record;
 use crate::search::{Candidate, Found, Search, conflicts};
@@ -102,6 +103,16 @@ fn prediction(model: &Model, search: &Search, chosen: &Candidate) -> Prediction 
             .map(|(&busy_seconds, &peak_bytes)| StageFigures { busy_seconds, peak_bytes })
             .collect(),
         validation: validation::of(flow, search.cluster),
+        run: search.options.tokens.zip(model.tokens()).map(|(tokens, per_step)| {
+            let hours = (tokens / per_step as f64).ceil() * timing.step_seconds / 3600.0;
+            let device_hours = hours * search.cluster.devices as f64;
+            WholeRun {
+                tokens,
+                days: hours / 24.0,
+                device_hours,
+                cost: search.options.price.map(|price| price * device_hours),
+            }
+        }),
     }
 }
 

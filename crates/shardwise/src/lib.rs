@@ -29,6 +29,7 @@ pub mod run;
 mod search;
 mod segments;
 mod space;
+mod sweep;
 mod validation;
 mod verify;
 
@@ -46,10 +47,12 @@ pub use crate::model::Model;
 pub use crate::options::{Method, Objective, Options, Progress};
 pub use crate::pin::{Pin, PinError};
 use crate::pinned::Pinned;
+use crate::plan_file::Baseline;
 pub use crate::plan_file::Plan;
 pub use crate::recipe::{Recipe, RecipeError};
 pub use crate::recompute::Recompute;
 use crate::search::Search;
+pub use crate::sweep::{Sizing, sweep};
 pub use crate::validation::VALIDATED;
 pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
 
@@ -59,13 +62,30 @@ pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
 pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan, Error> {
     let start = Instant::now();
     let (flow, pinned) = prepare(model, cluster, options)?;
-    let mut search = Search::new(&flow, &pinned, cluster, options);
-    search.has_outside_loss = model.has_outside_loss();
+    if options.tokens.is_some() && model.tokens().is_none() {
+        return Err(Error::Options(format!(
+            "{} takes no batch of token ids, so tokens say nothing of its steps: leave them out",
+            model.name
+        )));
+    }
+    let search = Search::new(&flow, &pinned, cluster, options).of(model);
     let found = options.install(|| search.run())??;
     shardwise_spmd::check(&found.chosen.program, &flow)?;
     let plan = describe::plan(model, &search, &found, start);
     problem_file::emit(&search, &found)?;
     Ok(plan)
+}
+
+/// Prices many recipes at once, each as [`plan`] would. `None` stands for one that cannot be laid on the model and the cluster.
+pub fn price(
+    model: &Model,
+    cluster: &Cluster,
+    options: &Options,
+    recipes: Vec<Recipe>,
+) -> Result<Vec<Option<Baseline>>, Error> {
+    let (flow, pinned) = prepare(model, cluster, options)?;
+    let search = Search::new(&flow, &pinned, cluster, options).of(model);
+    options.install(|| options.progress.map(recipes, |recipe| search.baseline(recipe)))
 }
 
 /// Checks the options against the model and the cluster.

@@ -81,6 +81,9 @@ pub struct Options {
     pub deadline: Option<Instant>,
     /// Where to write the chosen mesh's problem.
     pub emit_problem: Option<PathBuf>,
+    /// How many the whole run trains on, and what one device costs an hour. They change no plan.
+    pub tokens: Option<f64>,
+    pub price: Option<f64>,
     pub progress: Arc<Progress>,
 }
 

@@ -105,6 +105,19 @@ pub struct Prediction {
     /// `None` where no published run is like this job.
     #[serde(default)]
     pub validation: Option<Validation>,
+    /// Only if the run's tokens were given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<WholeRun>,
+}
+
+/// Steps alone, with no time for checkpoints, evaluation or failures.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct WholeRun {
+    pub tokens: f64,
+    pub days: f64,
+    pub device_hours: f64,
+    /// In the currency of the price.
+    pub cost: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

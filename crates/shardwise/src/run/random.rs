@@ -15,9 +15,8 @@ use crate::{Cluster, Error, Model, Options, Plan, Recompute, Stages, Timing, des
 pub fn random_plan(model: &Model, cluster: &Cluster, options: &Options, seed: u64) -> Result<Plan, Error> {
     let start = Instant::now();
     let (flow, pinned) = prepare(model, cluster, options)?;
-    let mut search = Search::new(&flow, &pinned, cluster, options);
-    search.has_outside_loss = model.has_outside_loss();
-    search.check_pacing()?;
+    let search = Search::new(&flow, &pinned, cluster, options).of(model);
+    search.check_pacing(None)?;
     let stages = Stages { count: options.fixed_stages(cluster).unwrap_or(1), axis: 0 };
     let mesh = options.mesh.clone().unwrap_or_else(|| meshes::with_axes(cluster.devices / stages.count, 1).remove(0));
     let (microbatches, recomputes) =

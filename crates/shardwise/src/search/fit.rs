@@ -111,7 +111,8 @@ impl Fit {
             }
         }
         if least <= limit {
-            if fit.best.is_none() && !is_cut_off {
+            // A recipe leaves little to choose.
+            if fit.best.is_none() && !is_cut_off && space.recipe.is_none() {
                 fit.best = leanest(space, &problem, &mut solver).filter(|lean| lean.peak.bytes <= limit);
             }
             fit.lower_bound = solver.lower_bound(limit);

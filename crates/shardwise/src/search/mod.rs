@@ -34,7 +34,7 @@ use crate::pinned::Pinned;
 use crate::plan_file::Baseline;
 use crate::segments::Segments;
 use crate::space::{Blueprint, MOST_AXES, Space};
-use crate::{Error, Method, Objective, Options, Recipe, describe};
+use crate::{Error, Method, Model, Objective, Options, Recipe, describe};
 
 /// How many meshes of three axes are solved: those whose coarser meshes did best.
 const FINE_MESHES: usize = 12;
@@ -59,7 +59,7 @@ pub(crate) struct Search<'a> {
     pub segments: Arc<Segments>,
     pub batching: Result<Arc<Batching>, OperatorId>,
     /// Its user computes the loss, between the two passes of the whole batch.
-    pub has_outside_loss: bool,
+    has_outside_loss: bool,
     pub limit: u64,
     overlap: Overlap,
     /// Without and with the pins, by the number of axes.
@@ -108,8 +108,13 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// With what only the model knows of its graph.
+    pub fn of(self, model: &Model) -> Self {
+        Self { has_outside_loss: model.has_outside_loss(), ..self }
+    }
+
     pub fn run(&self) -> Result<Found, Error> {
-        self.check_pacing()?;
+        self.check_pacing(self.options.recipe)?;
         let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
         let price_all = |recipes| self.options.progress.map(recipes, |recipe| self.price(recipe, false));
         let mut usual = price_all(baselines::recipes(self.cluster, mesh, self.experts()));
@@ -208,6 +213,12 @@ impl<'a> Search<'a> {
             .filter(|(own, ..)| cost(own) <= to_beat)
             .min_by(|(a, ..), (b, ..)| self.merit(a).total_cmp(&self.merit(b)))
             .expect("a plan fits")
+    }
+
+    /// `None` if the recipe cannot be laid on this model and cluster.
+    pub fn baseline(&self, recipe: Recipe) -> Option<Baseline> {
+        let is_valid = recipe.devices() == self.cluster.devices && self.check_pacing(Some(recipe)).is_ok();
+        baselines::best([&is_valid.then(|| self.price(recipe, true))?])
     }
 
     /// A recipe's time is wanted even when it does not fit.

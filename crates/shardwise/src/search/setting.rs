@@ -20,14 +20,14 @@ pub(super) const MOST_MICROBATCHES: u64 = 1 << 16;
 
 impl<'a> Search<'a> {
     /// Why the expert groups, stages and microbatches that the user asks for cannot be.
-    pub fn check_pacing(&self) -> Result<(), Error> {
+    pub fn check_pacing(&self, recipe: Option<Recipe>) -> Result<(), Error> {
         let (options, samples, segments) = (self.options, self.samples(), self.segments.len() as u64);
-        let laid = options.recipe.map_or(Ok(()), |recipe| recipe.check_experts(self.experts()));
+        let laid = recipe.map_or(Ok(()), |recipe| recipe.check_experts(self.experts()));
         laid.map_err(|cause| Error::Options(cause.to_string()))?;
         let asked = options.microbatches.map_or(1, u64::from);
-        let microbatches = options.recipe.map_or(asked, |recipe| recipe.microbatches(samples));
+        let microbatches = recipe.map_or(asked, |recipe| recipe.microbatches(samples));
         let (stages, interleave) =
-            (options.fixed_stages(self.cluster).unwrap_or(1), options.recipe.map_or(1, |it| it.interleave));
+            recipe.map_or((options.fixed_stages(self.cluster).unwrap_or(1), 1), |own| (own.pp, own.interleave));
         let pacing =
             || Pacing { stages: Stages { count: stages, axis: 0 }, interleave, microbatches, relief: Relief::NONE };
         let chunks = stages.saturating_mul(interleave);

@@ -42,7 +42,12 @@ impl Holder<'_> {
                     .unwrap_or(spare)
                     - used.value.partial_axes();
             let spare = if self.held.is_kept { spare } else { Axes::NONE };
-            return spare.subsets().map(|again| self.activation(self.holding(used, again, again, false))).collect();
+            // Megatron's sequence parallel always gathers again.
+            let always = recipe_axes(&|axis| axis.zero().is_none() && self.job.software.is_megatron())
+                .unwrap_or_default()
+                & spare;
+            let way = |again: Axes| self.activation(self.holding(used, again | always, again | always, false));
+            return (spare - always).subsets().map(way).collect();
         }
         let accumulates = self.prices.pacing.microbatches > 1;
         let releasable = |axes: Axes| if self.held.is_kept || accumulates { axes } else { Axes::NONE };
