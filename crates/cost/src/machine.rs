@@ -9,7 +9,7 @@ use crate::{Cluster, Device, Network, Profile, Shard, Work};
 /// No attention kernel gets nearer to the rate of large matrix products.
 const BEST_ATTENTION: f64 = 0.9;
 /// What separate kernels read and write of each score in one pass: a product, a softmax, a dropout and a product.
-const SCORE_BYTES: f64 = 13.0;
+const SCORE_BYTES: f64 = 16.0;
 
 pub struct Machine<'a> {
     pub device: &'a Device,

@@ -21,6 +21,8 @@ pub struct Turn {
 /// What a turn takes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lap {
+    /// It starts no sooner.
+    pub earliest: f64,
     pub seconds: f64,
     /// After that, until the neighbouring chunk has the result.
     pub send_seconds: f64,
@@ -86,8 +88,8 @@ impl Schedule {
         while std::mem::take(&mut is_moving) {
             for (turns, now) in &mut stages {
                 while let Some(turn) = turns.next_if(|turn| !ready[place(turn)].is_nan()) {
-                    let Lap { seconds, send_seconds } = lap(turn);
-                    *now = now.max(ready[place(&turn)]) + seconds;
+                    let Lap { earliest, seconds, send_seconds } = lap(turn);
+                    *now = now.max(ready[place(&turn)]).max(earliest) + seconds;
                     ready[place(&turn) + 1] = *now + send_seconds;
                     ended(turn, *now);
                     is_moving = true;

@@ -6,7 +6,7 @@ use crate::Device;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Profile {
-    /// The rate of its matrix products, as a share of what the device sustains.
+    /// The rate of its matrix products, as a multiple of the device's `compute_efficiency`.
     pub products: f64,
     /// The rate of its fused attention, as a multiple of the device's `attention_efficiency`.
     pub attention: f64,
@@ -23,10 +23,10 @@ pub struct Profile {
 impl Profile {
     pub fn of(software: Software) -> Self {
         let [products, attention, traffic, launch_seconds, exchange, interference] = match software {
-            Software::TorchEager => [1.0, 0.6, 1.5, 80e-6, 1.0, 0.15],
-            Software::TorchCompile => [1.0, 1.0, 0.7, 20e-6, 1.0, 0.15],
-            Software::Megatron | Software::MegatronCore => [1.0, 1.75, 1.0, 40e-6, 1.0, 0.15],
-            Software::Megatron2022 => [1.0, 1.0, 1.0, 100e-6, 1.0, 1.0],
+            Software::TorchEager => [0.95, 0.6, 1.85, 115e-6, 1.18, 0.2],
+            Software::TorchCompile => [1.0, 1.0, 1.15, 20e-6, 0.85, 0.17],
+            Software::Megatron | Software::MegatronCore => [1.05, 2.25, 1.1, 70e-6, 1.2, 0.14],
+            Software::Megatron2022 => [1.03, 1.0, 1.15, 140e-6, 0.95, 1.0],
         };
         Self { products, attention, traffic, launch_seconds, exchange, interference }
     }

@@ -56,13 +56,24 @@ impl Timing {
         let mut player = Player { machine, launch_seconds, written_by: index_vec![None; program.buffers.len()] };
         // By chunk, by direction, and by whether it is the first forward or the last backward pass.
         let mut passes = vec![[[Played::default(); 2]; 2]; program.chunks as usize];
+        let mut gathered = vec![0.0; schedule.stages];
         for pass in steps.chunk_by(|a, b| a.0.pass_order() == b.0.pass_order()) {
             let (chunk, is_backward) = (pass[0].0.chunk as usize, pass[0].0.phase == Phase::Backward);
             let own = &mut passes[chunk][usize::from(is_backward)];
-            own[1] = player.play(pass, if is_backward { When::Last } else { When::First });
             if program.microbatches > 1 {
                 own[0] = player.play(pass, When::Each);
             }
+            own[1] = if is_backward || program.microbatches == 1 || program.stages == 1 {
+                player.play(pass, if is_backward { When::Last } else { When::First })
+            } else {
+                // A stage starts the step's gathers for all its chunks at once, or they would delay every later stage.
+                let seconds: f64 = pass.iter().filter(|(step, _)| step.when == When::First).map(|own| own.1).sum();
+                let gathered = &mut gathered[chunk % schedule.stages];
+                *gathered += seconds;
+                let lost = if chunk < schedule.stages { 0.0 } else { seconds * machine.profile.interference };
+                let lap = Lap { earliest: *gathered, seconds: own[0].lap.seconds + lost, ..own[0].lap };
+                Played { lap, communication: own[0].communication + seconds, ..own[0] }
+            };
         }
         let played = |turn: Turn| {
             let special = if turn.is_backward { schedule.microbatches - 1 } else { 0 };
@@ -109,7 +120,7 @@ impl Timing {
 
 impl Played {
     fn exchange(seconds: f64) -> Self {
-        Self { lap: Lap { seconds, send_seconds: 0.0 }, communication: seconds, ..Self::default() }
+        Self { lap: Lap { seconds, ..Lap::default() }, communication: seconds, ..Self::default() }
     }
 
     fn add(&mut self, other: &Self) {

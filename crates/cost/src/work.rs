@@ -12,9 +12,9 @@ use crate::routed::Routed;
 const SECTOR_BYTES: f64 = 32.0;
 
 /// A matrix product starts and ends each tile of its result in the time of this many more terms.
-const TILE_TERMS: f64 = 160.0;
+const TILE_TERMS: f64 = 175.0;
 /// Its last wave of tiles leaves cores idle, on average for this many elements of the result.
-const IDLE_ELEMENTS: f64 = 1.5e6;
+const IDLE_ELEMENTS: f64 = 8.5e5;
 /// Longer sums are split among idle cores.
 const LONGEST_SUM: f64 = 8192.0;
 

@@ -12,12 +12,12 @@ const LEAST_PARAMETERS: u64 = 100_000_000;
 /// For some software on the devices whose names start so: the runs, and the mean error of their predicted step times.
 /// The accuracy benchmark fails when these are not what it finds.
 pub const VALIDATED: [(Software, &str, Validation); 6] = [
-    (Software::TorchEager, "A100", Validation { runs: 0, mean_error: 0.0 }),
-    (Software::TorchEager, "H100", Validation { runs: 0, mean_error: 0.0 }),
-    (Software::TorchCompile, "H100", Validation { runs: 0, mean_error: 0.0 }),
-    (Software::MegatronCore, "H100", Validation { runs: 0, mean_error: 0.0 }),
-    (Software::MegatronCore, "B200", Validation { runs: 0, mean_error: 0.0 }),
-    (Software::Megatron2022, "A100", Validation { runs: 0, mean_error: 0.0 }),
+    (Software::TorchEager, "A100", Validation { runs: 105, mean_error: 0.040 }),
+    (Software::TorchEager, "H100", Validation { runs: 126, mean_error: 0.113 }),
+    (Software::TorchCompile, "H100", Validation { runs: 6, mean_error: 0.039 }),
+    (Software::MegatronCore, "H100", Validation { runs: 17, mean_error: 0.151 }),
+    (Software::MegatronCore, "B200", Validation { runs: 16, mean_error: 0.029 }),
+    (Software::Megatron2022, "A100", Validation { runs: 55, mean_error: 0.045 }),
 ];
 
 /// All the runs train every weight of a dense decoder with Adam, in 16 bits.

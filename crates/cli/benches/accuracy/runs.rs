@@ -9,7 +9,7 @@ use shardwise::{Cluster, Job, Model, ModelOptions, Options, Plan, Recipe, Recomp
 const GPT_VOCABULARY: u64 = 51_200;
 /// torchtitan's H100s are held to 500 W, and have slower memory.
 const SLOW_H100: &str =
-    "[device]\nmemory_bandwidth = \"2.4 TB/s\"\ncompute_efficiency = 0.5\nattention_efficiency = 0.3\n";
+    "[device]\nmemory_bandwidth = \"2.4 TB/s\"\ncompute_efficiency = 0.53\nattention_efficiency = 0.29\n";
 const SLOW_NETWORK: &str = "[[level]]\nname = \"cluster\"\nbandwidth = \"100 Gb/s\"\n";
 
 /// A row of `training_runs.csv`.

@@ -4,6 +4,7 @@ mod calibrate;
 mod op;
 mod op_families;
 mod oracle;
+mod pipelines;
 mod plan;
 mod searches;
 mod solve;

@@ -2,4 +2,5 @@
 
 mod calibrate;
 mod clusters;
+mod schedules;
 mod times;

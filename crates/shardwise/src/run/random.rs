@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use shardwise_cost::{Machine, Peak};
 
-use crate::recompute::Relief;
 use crate::search::{Candidate, Found, Search, meshes};
 use crate::space::Pacing;
 use crate::verify::random::RandomPlans;
@@ -27,8 +26,7 @@ pub fn random_plan(model: &Model, cluster: &Cluster, options: &Options, seed: u6
         Stages { axis: if stages.count > 1 { seed as usize % (sharding.mesh.rank() + 1) } else { 0 }, ..stages };
     let machine = Machine::new(cluster, &sharding.mesh, stages, flow.job.software);
     let (timing, peak) = (Timing::of(&program, &flow, &machine), Peak::of(&program, &flow));
-    let pacing =
-        Pacing { stages, interleave: (program.chunks / program.stages).into(), microbatches, relief: Relief::NONE };
+    let pacing = Pacing { stages, interleave: (program.chunks / program.stages).into(), microbatches, ..Pacing::PLAIN };
     let chosen = Candidate { sharding, overlap, program, objective: 0, timing, peak, stages, pacing, axis_uses: None };
     let found = Found { chosen, recipe: None, lower_bound: 0, baselines: Vec::new(), meshes: 0 };
     Ok(describe::plan(model, &search, &found, start))

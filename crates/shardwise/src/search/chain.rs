@@ -90,7 +90,7 @@ impl Chain {
         }
         let seconds = |turn: shardwise_cost::Turn| passes[turn.chunk].seconds[usize::from(turn.is_backward)];
         schedule
-            .play(|turn| Lap { seconds: seconds(turn), send_seconds: 0.0 }, |_, _| ())
+            .play(|turn| Lap { seconds: seconds(turn), ..Lap::default() }, |_, _| ())
             .into_iter()
             .fold(0.0, f64::max)
     }

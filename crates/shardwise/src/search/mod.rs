@@ -42,6 +42,9 @@ const FINE_MESHES: usize = 12;
 const LEAN_MESHES: usize = 3;
 /// The objective only stands in for the step time, so plans this much over the best are still simulated.
 const DOUBT: f64 = 0.1;
+/// A plan that waits for the host for this share of its step has this many meshes solved again.
+const WAITS: f64 = 0.02;
+const HOST_MESHES: usize = 4;
 /// A further axis must gain this much to be worth its complexity.
 const WORTH_AN_AXIS: f64 = 0.005;
 /// So must microbatches or stages, which also tie the user to `step`.
@@ -60,6 +63,7 @@ pub(crate) struct Search<'a> {
     pub batching: Result<Arc<Batching>, OperatorId>,
     /// Its user computes the loss, between the two passes of the whole batch.
     has_outside_loss: bool,
+    is_host_bound: bool,
     pub limit: u64,
     overlap: Overlap,
     /// Without and with the pins, by the number of axes.
@@ -101,6 +105,7 @@ impl<'a> Search<'a> {
             segments: Arc::new(Segments::new(flow)),
             batching: classes.batching(flow).map(Arc::new),
             has_outside_loss: false,
+            is_host_bound: false,
             classes: Arc::new(classes),
             limit: options.limit_bytes(cluster),
             overlap: all.overlap(4.0 * weights),
@@ -128,6 +133,7 @@ impl<'a> Search<'a> {
             (None, method) => self.try_plain(method, &usual),
         };
         if self.options.recipe.is_none() {
+            trials.extend(self.spare_the_host(trials.iter().chain(&usual)));
             let staged = staged::run(self, trials.iter().chain(&usual));
             let recipes = price_all(staged.recipes);
             baselines
@@ -156,6 +162,33 @@ impl<'a> Search<'a> {
         };
         let meshes = trials.len();
         (trials, meshes)
+    }
+
+    /// Where even the best plan waits for the host, fewer collectives beat smaller ones. So the best meshes are solved again
+    /// with a price on each launch.
+    fn spare_the_host<'t>(&self, trials: impl Iterator<Item = &'t Trial>) -> Vec<Trial> {
+        let ranked = trials
+            .filter_map(|trial| trial.fit.best.as_ref())
+            .sorted_by(|a, b| self.cost(a).total_cmp(&self.cost(b)))
+            .collect_vec();
+        let waits = |own: &&Candidate| own.timing.launch_seconds > WAITS * own.timing.step_seconds;
+        if !self.is_by_time() || self.is_late() || !ranked.iter().take(HOST_MESHES).any(waits) {
+            return Vec::new();
+        }
+        let coarse = ranked
+            .iter()
+            .map(|own| own.sharding.mesh.clone())
+            .filter(|mesh| mesh.rank() <= 2 || self.options.search == Method::Exact);
+        let meshes = coarse
+            .filter(|mesh| self.options.mesh.as_ref().is_none_or(|fixed| fixed == mesh))
+            .unique()
+            .take(HOST_MESHES);
+        let search = Search { is_host_bound: true, ..self.on(None, 1) };
+        self.options.progress.map(meshes.collect(), |mesh| search.solve(&mesh, u64::MAX))
+    }
+
+    fn is_by_time(&self) -> bool {
+        self.options.objective == Objective::Time && self.options.search != Method::Propagate
     }
 
     /// All meshes of one and two axes, then the most promising of three. Four are tried only if the pins need them.
@@ -188,10 +221,7 @@ impl<'a> Search<'a> {
     }
 
     fn cost(&self, candidate: &Candidate) -> f64 {
-        match (self.options.objective, self.options.search) {
-            (Objective::Bytes, _) | (_, Method::Propagate) => candidate.objective as f64,
-            (Objective::Time, _) => candidate.timing.step_seconds,
-        }
+        if self.is_by_time() { candidate.timing.step_seconds } else { candidate.objective as f64 }
     }
 
     /// Its cost once it has paid for its axes and its schedule.

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use shardwise_layout::divisors;
 use shardwise_solver::{Limits, Solver};
 use shardwise_spmd::Flow;
@@ -20,6 +20,8 @@ use crate::{Objective, Recipe, Recompute, floor};
 
 /// A walk over ever larger microbatches or cuts of the sequence ends once it is this much over its best.
 const PATIENCE: f64 = 0.02;
+/// Of a step without recomputation.
+const FORWARD_SHARE: f64 = 1.0 / 3.0;
 /// The most chunks of a stage that estimates count on.
 const MOST_INTERLEAVE: u64 = 8;
 
@@ -39,6 +41,8 @@ pub(super) struct Outlines<'a> {
     pub search: &'a Search<'a>,
     /// The least time of each segment for the global batch on one device.
     floors: Vec<f64>,
+    /// The share of that in operators without products.
+    light: f64,
     /// From no recomputation to all that is allowed.
     pub reliefs: Vec<Relief>,
     /// With the smallest cut of the sequence first, for each number of stages and size of tensor and expert parallel.
@@ -58,8 +62,11 @@ impl<'a> Outlines<'a> {
             }
             ref few => few.iter().copied().map(relief).collect(),
         };
-        let floors = (0..segments.len()).map(floor).collect();
-        Self { search, floors, reliefs: reliefs.into_iter().dedup().collect(), families: families(search) }
+        let floors = (0..segments.len()).map(floor).collect_vec();
+        let light = flow.planned().filter(|&own| flow.node(own).refined.rule.products.is_empty());
+        let light = light.map(|own| seconds[flow.node_ids[own]]).sum::<f64>()
+            / floors.iter().sum::<f64>().max(f64::MIN_POSITIVE);
+        Self { search, floors, light, reliefs: reliefs.into_iter().dedup().collect(), families: families(search) }
     }
 
     /// Room for every slice that any outline may need.
@@ -93,8 +100,13 @@ impl<'a> Outlines<'a> {
         let of_recipe = |recipe: Recipe| {
             let mut found = Vec::new();
             for count in self.microbatches(recipe) {
-                let pacings = self.pacings(recipe, count).filter(|&pacing| self.floor(recipe, pacing) < bar);
-                let more = pacings.filter_map(|pacing| self.relieve(sliced(count), recipe, pacing)).collect_vec();
+                let pacings =
+                    self.pacings(recipe, count).filter(|&pacing| self.floor(recipe, pacing) < bar).collect_vec();
+                let more = if pacings.is_empty() {
+                    Vec::new()
+                } else {
+                    Vec::from_iter(self.best(sliced(count), recipe, &pacings))
+                };
                 if !extend(&mut found, more) {
                     break;
                 }
@@ -128,48 +140,67 @@ impl<'a> Outlines<'a> {
         (1.0 + (stages - 1.0) / (3 * self.floors.len()) as f64).max(largest * stages / total)
     }
 
-    /// With as much recomputation as pays.
-    pub fn relieve(&self, search: &Search, recipe: Recipe, pacing: Pacing) -> Option<Outline> {
-        let mut best: Option<Outline> = None;
-        for &relief in &self.reliefs {
-            let pacing = Pacing { relief, ..pacing };
-            let Some((estimate, is_tight)) = self.estimate(&free_space(search, recipe, pacing)) else { continue };
-            if best.is_some_and(|best| best.estimate <= estimate) {
-                break;
-            }
-            best = Some(Outline { recipe, pacing, estimate });
-            if !is_tight {
-                break;
+    /// The best of these pacings, with as much recomputation as pays.
+    pub fn best(&self, search: &Search, recipe: Recipe, pacings: &[Pacing]) -> Option<Outline> {
+        let space = free_space(search, recipe, Pacing { relief: Relief::NONE, ..pacings[0] });
+        let all = iproduct!(pacings, &self.reliefs).map(|(&pacing, &relief)| Pacing { relief, ..pacing });
+        let (estimate, pacing) = self.cheapest(&space, all, |pacing| self.imbalance(pacing))?;
+        Some(Outline { recipe, pacing, estimate })
+    }
+
+    /// Scales one space's answers to pacings that differ from its own in their chunks and their recomputation, which
+    /// its own has none of. `None` if nothing fits.
+    pub fn cheapest(
+        &self,
+        space: &Space,
+        pacings: impl Iterator<Item = Pacing>,
+        imbalance: impl Fn(Pacing) -> f64,
+    ) -> Option<(f64, Pacing)> {
+        let (own, machine, room) = (space.prices.pacing, &space.prices.machine, room(space, self.search.limit)?);
+        let with_room = |pacing: Pacing| {
+            let bytes = room as f64 + space.least_kept() as f64 * (1.0 - pacing.kept() / own.kept());
+            (bytes >= space.least_bytes() as f64).then_some((pacing, bytes as u64))
+        };
+        let mut pacings = pacings.filter_map(with_room).peekable();
+        let problem = pacings.peek().map(|_| space.folded())?;
+        let mut solver = Solver::new(&problem);
+        let fastest = solver.solve(Limits::NONE).ok()?.cost as f64;
+        let launches = ((2 + machine.mesh.rank() / 2) * self.search.segments.planned()) as f64;
+        let mut best: Option<(f64, Pacing)> = None;
+        for (pacing, bytes) in pacings {
+            let estimate = |cost: f64| {
+                let again = pacing.relief.products * (1.0 - self.light) + pacing.relief.others * self.light;
+                let cost = (cost + fastest * FORWARD_SHARE * again) * pacing.each() / own.each() * imbalance(pacing);
+                match self.search.options.objective {
+                    Objective::Time => {
+                        cost.max(launches * machine.profile.launch_seconds * pacing.each() * 1e9)
+                            + self.sends(space, pacing) * 1e9
+                    }
+                    Objective::Bytes => cost,
+                }
+            };
+            if best.is_none_or(|best| estimate(fastest) < best.0) {
+                // Layers may differ, so the bound that mixes two answers is nearly reached.
+                let found = estimate(solver.solve(Limits { bytes, ..Limits::NONE }).ok()?.lower_bound as f64);
+                best = best.filter(|best| best.0 <= found).or(Some((found, pacing)));
             }
         }
         best
     }
 
-    /// With whether the memory limit raises it. `None` if nothing fits.
-    pub fn estimate(&self, space: &Space) -> Option<(f64, bool)> {
-        let bytes = room(space, self.search.limit)?;
-        let problem = space.folded();
-        let mut solver = Solver::new(&problem);
-        let fastest = solver.solve(Limits::NONE).ok()?;
-        // Layers may differ, so the bound that mixes two answers is nearly reached.
-        let cost = if fastest.bytes > bytes {
-            solver.solve(Limits { bytes, ..Limits::NONE }).ok()?.lower_bound
-        } else {
-            fastest.cost
-        };
-        let (pacing, machine) = (space.prices.pacing, &space.prices.machine);
-        let mut estimate = cost as f64 * self.imbalance(pacing);
-        if self.search.options.objective == Objective::Time {
-            let launches = (2 + machine.mesh.rank() / 2) * self.search.segments.planned();
-            estimate = estimate.max(launches as f64 * machine.profile.launch_seconds * pacing.each() * 1e9)
-                + self.sends(space) * 1e9;
+    /// The slowest stage over the mean when chunks have as many layers.
+    pub fn even_imbalance(&self, pacing: Pacing) -> f64 {
+        let (stages, segments) = (pacing.stages.count as usize, &self.search.segments);
+        let (starts, mut loads) = (segments.even(stages * pacing.interleave as usize), vec![0.0; stages]);
+        for (segment, floor) in self.floors.iter().enumerate() {
+            loads[starts.partition_point(|start| Some(start) <= segments.operators(segment).first()) % stages] += floor;
         }
-        Some((estimate, fastest.bytes > bytes))
+        loads.iter().copied().fold(0.0, f64::max) * stages as f64 / loads.iter().sum::<f64>().max(f64::MIN_POSITIVE)
     }
 
     /// Without interleaving, each microbatch waits for one send each way.
-    fn sends(&self, space: &Space) -> f64 {
-        let (pacing, machine) = (space.prices.pacing, &space.prices.machine);
+    fn sends(&self, space: &Space, pacing: Pacing) -> f64 {
+        let machine = &space.prices.machine;
         if pacing.stages.count == 1 {
             return 0.0;
         }
@@ -184,7 +215,7 @@ impl<'a> Outlines<'a> {
 pub(super) fn room(space: &Space, limit: u64) -> Option<u64> {
     let short_lived = space.has_plans().then(|| space.least_scratch())?;
     let buffers = (2 * space.prices.overlap.window_bytes).min(limit / 32);
-    limit.checked_sub(short_lived.saturating_add(buffers)).filter(|&bytes| bytes >= space.least_bytes())
+    limit.checked_sub(short_lived.saturating_add(buffers))
 }
 
 pub(super) fn free_space<'s>(search: &'s Search, recipe: Recipe, pacing: Pacing) -> Space<'s> {

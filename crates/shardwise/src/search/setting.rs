@@ -28,8 +28,7 @@ impl<'a> Search<'a> {
         let microbatches = recipe.map_or(asked, |recipe| recipe.microbatches(samples));
         let (stages, interleave) =
             recipe.map_or((options.fixed_stages(self.cluster).unwrap_or(1), 1), |own| (own.pp, own.interleave));
-        let pacing =
-            || Pacing { stages: Stages { count: stages, axis: 0 }, interleave, microbatches, relief: Relief::NONE };
+        let pacing = || Pacing { stages: Stages { count: stages, axis: 0 }, interleave, microbatches, ..Pacing::PLAIN };
         let chunks = stages.saturating_mul(interleave);
         let cause = match &self.batching {
             _ if stages == 1 && microbatches == 1 => return Ok(()),
@@ -101,7 +100,7 @@ impl<'a> Search<'a> {
     pub(super) fn narrowed(&self, mesh: &Mesh, with_pins: bool, narrowing: Narrowing) -> Space<'_> {
         let fused = recomputed(self.flow, &self.segments, |_| Keep::All);
         let pacing =
-            Pacing { stages: Stages::ONE, interleave: 1, microbatches: 1, relief: Relief::of(self.flow, &fused) };
+            Pacing { relief: Relief::of(self.flow, &fused), is_host_bound: self.is_host_bound, ..Pacing::PLAIN };
         self.evenly(self.build(mesh, pacing, None, with_pins, narrowing), fused)
     }
 
@@ -120,7 +119,7 @@ impl<'a> Search<'a> {
 
     pub(super) fn pacing(&self, recipe: Recipe, relief: Relief) -> Pacing {
         let (stages, microbatches) = (Stages { count: recipe.pp, axis: 0 }, recipe.microbatches(self.samples()));
-        Pacing { stages, interleave: recipe.interleave, microbatches, relief }
+        Pacing { stages, interleave: recipe.interleave, microbatches, relief, is_host_bound: false }
     }
 
     /// The problem that a candidate's objective is of.

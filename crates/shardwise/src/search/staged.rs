@@ -13,14 +13,16 @@ use super::outlines::{Outline, Outlines, free_space, room};
 use super::{Candidate, Fit, Search, Trial, WORTH_A_SCHEDULE, WORTH_AN_AXIS};
 use crate::recompute::{Keep, Relief, recomputed};
 use crate::space::{Pacing, Space};
-use crate::{Method, Objective, Recipe, Recompute};
+use crate::{Method, Recipe, Recompute};
 
 /// How many outlines are solved in full, and how far over the best their estimates may be.
-const FINALISTS: usize = 10;
+const FINALISTS: usize = 8;
 const DOUBT: f64 = 0.08;
-/// How many of the best outlines are also tried as plain recipes, and how many of those are priced as baselines.
-const RECIPE_OUTLINES: usize = 24;
-const RECIPES: usize = 4;
+/// Estimates err alike for one number of stages, so no more finalists than this share it.
+const ALIKE: usize = 4;
+/// How many of the best outlines are also tried as plain recipes, and how many of those, with and without stages, are priced.
+const RECIPE_OUTLINES: usize = 40;
+const RECIPES: usize = 3;
 /// How many outlines are searched for the least memory when nothing fits.
 const LEAN_OUTLINES: usize = 2;
 const INTERLEAVES: [usize; 10] = [1, 2, 3, 4, 5, 6, 8, 10, 12, 16];
@@ -43,7 +45,7 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
             .fold(f64::INFINITY, f64::min)
     };
     let (best, unlimited) = (fastest(|fit| &fit.best), fastest(|fit| &fit.too_large));
-    let is_by_time = search.options.objective == Objective::Time && search.options.search != Method::Propagate;
+    let is_by_time = search.is_by_time();
     if search.flow.job.inference || (best.is_finite() && (!is_by_time || search.is_late())) {
         return Staged::default();
     }
@@ -56,18 +58,26 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
         searches[&count].get_or_init(|| search.on(flows[&count].get_or_init(|| search.slice(count)).as_ref(), count))
     };
 
-    let families = outlines.families.iter().collect();
-    let ranked =
-        search.options.progress.map(families, |family| outlines.walk(family, best / (1.0 + WORTH_A_SCHEDULE), sliced));
+    let walk = |families: Vec<&Vec<Recipe>>, bar: f64| {
+        search.options.progress.map(families, |family| outlines.walk(family, bar, sliced)).concat()
+    };
+    let (piped, flat) = outlines.families.iter().partition(|family| family[0].pp > 1);
+    let mut ranked = walk(flat, best / (1.0 + WORTH_A_SCHEDULE));
+    ranked.extend(walk(
+        piped,
+        ranked
+            .iter()
+            .map(|own| own.estimate * 1e-9)
+            .filter(|_| is_by_time)
+            .fold(best / (1.0 + WORTH_A_SCHEDULE), f64::min),
+    ));
     let is_new = |own: &Outline| {
         let Pacing { stages, microbatches, relief, .. } = own.pacing;
         stages.count > 1 || microbatches > 1 || relief != outlines.reliefs[0]
     };
-    let mut ranked = ranked.into_iter().flatten().filter(|own| is_new(own) && own.estimate < best * 1e9).collect_vec();
+    ranked.retain(|own| is_new(own) && own.estimate < best * 1e9);
     ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
-    let key = |own: &Outline| (own.recipe.mesh(), own.recipe.cp, own.recipe.pp, own.recipe.ep, own.pacing.microbatches);
-    let mut ranked = ranked.into_iter().unique_by(key).take(RECIPE_OUTLINES).collect_vec();
-    let hybrids = ranked.iter().take(FINALISTS / 2).copied().collect();
+    let hybrids = ranked.iter().take(ALIKE).copied().collect();
     ranked.extend(
         search
             .options
@@ -77,21 +87,28 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
             .flatten(),
     );
     ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
+    let recipes = recipes(&outlines, &ranked[..ranked.len().min(RECIPE_OUTLINES)], sliced);
 
-    let near = |own: &&Outline| own.estimate <= ranked[0].estimate * (1.0 + DOUBT);
-    let finalists = ranked.iter().take_while(near).take(FINALISTS).enumerate().collect();
+    // A mesh is solved without its recipe, so outlines that differ only in that are one.
+    let distinct = ranked.iter().unique_by(|own| (search.mesh_for(own.recipe), own.pacing.microbatches)).collect_vec();
+    let is_finalist = |&(place, own): &(usize, &Outline)| {
+        let alike = distinct[..place].iter().filter(|other| other.recipe.pp == own.recipe.pp).count();
+        alike < ALIKE && own.estimate <= ranked[0].estimate * (1.0 + DOUBT)
+    };
+    let (mut finalists, others): (Vec<_>, Vec<_>) = distinct.iter().copied().enumerate().partition(is_finalist);
+    finalists.truncate(FINALISTS);
     let finish = |(place, own): (usize, &Outline)| {
         (place == 0 || !search.is_late()).then(|| finish(sliced(own.pacing.microbatches), own))
     };
     let mut trials = search.options.progress.map(finalists, finish).into_iter().flatten().collect_vec();
     // Estimates may be wrong about memory, and then those further down are the only hope.
-    for own in ranked.iter().skip(trials.len()) {
+    for (_, own) in others.into_iter().take(FINALISTS) {
         if best.is_finite() || trials.iter().any(|trial| trial.fit.best.is_some()) {
             break;
         }
         trials.extend(finish((0, own)));
     }
-    Staged { trials, recipes: recipes(&outlines, &ranked, sliced) }
+    Staged { trials, recipes }
 }
 
 /// The outline with its replicas on two axes, if it gains by storing parameters cut along the inner one alone.
@@ -101,7 +118,7 @@ fn hybrid(outlines: &Outlines, search: &Search, own: Outline) -> Option<Outline>
     let recipes =
         recipes.filter(|recipe| search.options.mesh.is_none() && search.pinned.lie_on(search.flow, &recipe.mesh()));
     let best = recipes
-        .filter_map(|recipe| outlines.relieve(search, recipe, own.pacing))
+        .filter_map(|recipe| outlines.best(search, recipe, &[own.pacing]))
         .min_by(|a, b| a.estimate.total_cmp(&b.estimate));
     best.filter(|best| best.estimate < own.estimate * (1.0 - WORTH_AN_AXIS))
 }
@@ -117,35 +134,40 @@ fn recipes<'s>(outlines: &Outlines, ranked: &[Outline], sliced: impl Fn(u64) -> 
     let variants = |outline: &Outline| {
         let (own, count) = (outline.recipe, outline.pacing.microbatches);
         let size = search.samples().div_ceil(own.dp * own.fsdp * count);
-        let interleaves = (1..=(layers / own.pp).clamp(1, 16))
-            .filter(|&interleave| Pacing { interleave, ..outline.pacing }.schedule().is_valid());
-        let interleave = interleaves
-            .rev()
-            .find(|interleave| layers.is_multiple_of(interleave * own.pp))
-            .filter(|_| outline.pacing.interleave > 1);
-        let own = Recipe {
-            microbatch: (count > 1 || own.pp > 1).then_some(size),
-            interleave: interleave.unwrap_or(1),
-            sp: own.tp > 1,
-            ..own
+        let own = Recipe { microbatch: (count > 1 || own.pp > 1).then_some(size), sp: own.tp > 1, ..own };
+        let plain = Pacing { interleave: 1, relief: Relief::NONE, ..outline.pacing };
+        let interleaves = INTERLEAVES.map(|own| own as u64).into_iter().filter(|&it| it == 1 || it * own.pp <= layers);
+        let pacings =
+            iproduct!(interleaves, &reliefs).map(|(interleave, &(_, relief))| Pacing { interleave, relief, ..plain });
+        let pacings = pacings.filter(|pacing| pacing.schedule().is_valid());
+        let stored = match own.dp * own.fsdp * own.cp {
+            _ if own.microbatches(search.samples()) != count => Vec::new(),
+            1 => vec![own],
+            _ if own.fsdp == 1 && own.dp > 1 => {
+                vec![Recipe { zero: Some(1), ..own }, Recipe { dp: 1, fsdp: own.dp, ..own }]
+            }
+            _ => [1, 3].map(|zero| Recipe { zero: Some(zero), ..own }).to_vec(),
         };
-        let uneven = (layers.div_ceil(own.pp) * own.pp) as f64 / layers as f64;
-        let zeros = if own.dp * own.fsdp * own.cp > 1 { &[1, 2, 3][..] } else { &[0] };
-        let estimate = |(&zero, &(recompute, relief)): (&u8, &(Recompute, Relief))| {
-            let recipe = match zero {
-                0 => Recipe { recompute, ..own },
-                3 if own.dp * own.fsdp > 1 && own.fsdp == 1 => Recipe { dp: 1, fsdp: own.dp, recompute, ..own },
-                zero => Recipe { zero: Some(zero), recompute, ..own },
-            };
-            let (mesh, pacing) = (search.mesh_for(recipe), search.pacing(recipe, relief));
-            let space =
-                (pacing.microbatches == count).then(|| sliced(count).paced(&mesh, pacing, recipe.on(&mesh), false))?;
-            Some((outlines.estimate(&space)?.0 * uneven, recipe))
+        let estimate = |recipe: Recipe| {
+            let mesh = search.mesh_for(recipe);
+            let space = sliced(count).paced(&mesh, plain, recipe.on(&mesh), false);
+            let (estimate, pacing) = outlines.cheapest(&space, pacings.clone(), |own| {
+                outlines.even_imbalance(own) * per_chunk(own.interleave as usize)
+            })?;
+            let &(recompute, _) = reliefs.iter().find(|own| own.1 == pacing.relief)?;
+            Some((estimate, Recipe { interleave: pacing.interleave, recompute, ..recipe }))
         };
-        iproduct!(zeros, &reliefs).filter_map(estimate).min_by(|a, b| a.0.total_cmp(&b.0))
+        stored.into_iter().filter_map(estimate).min_by(|a, b| a.0.total_cmp(&b.0))
     };
     let estimated: Vec<_> = ranked.par_iter().filter_map(variants).collect();
-    estimated.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).take(RECIPES).map(|(_, recipe)| recipe).collect()
+    let best = estimated.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, recipe)| recipe);
+    let (flat, piped): (Vec<_>, Vec<_>) = best.partition(|recipe| recipe.pp == 1);
+    [flat, piped].into_iter().flat_map(|own| own.into_iter().take(RECIPES)).collect()
+}
+
+/// Each further chunk has sends and first gathers of its own, which sums over operators do not show.
+fn per_chunk(interleave: usize) -> f64 {
+    1.0 + interleave as f64 * 1e-3
 }
 
 /// Solves an outline's mesh without its recipe, where it has few enough axes.
@@ -156,7 +178,7 @@ fn finish(search: &Search, outline: &Outline) -> Trial {
     let bound = (!is_free).then(|| free.bound_without_routes(search.limit));
     let space = if is_free { free } else { free_space(search, outline.recipe, outline.pacing) };
     let mut fit = Fit::IMPOSSIBLE;
-    if let Some(mut bytes) = room(&space, search.limit) {
+    if let Some(mut bytes) = room(&space, search.limit).map(|bytes| bytes.max(space.least_bytes())) {
         let problem = space.problem();
         let mut solver = Solver::new(&problem);
         for round in 0..ROUNDS {
@@ -210,10 +232,10 @@ impl<'a> Stager<'a> {
         let schedules = schedules.filter(|own| {
             own.is_valid() && (own.interleave == 1 || own.stages * own.interleave <= segments.layers.len())
         });
-        // Each further chunk has sends and first gathers of its own, which accounts do not show.
+
         let promise = |own: Schedule| {
             let seconds = self.chain.step_seconds(own, &self.chain.partition(own, &budgets)?);
-            Some((seconds * (1.0 + own.interleave as f64 * 1e-3), own))
+            Some((seconds * per_chunk(own.interleave), own))
         };
         for (_, schedule) in schedules.filter_map(promise).sorted_by(|a, b| a.0.total_cmp(&b.0)).take(2) {
             self.settle(schedule, budgets.clone(), fit);

@@ -25,6 +25,9 @@ pub(crate) struct Blueprint {
     pub(super) kinds: IndexVec<KindId, Kind>,
     pub(super) links: Vec<Link>,
     pub(super) link_kinds: Vec<LinkKind>,
+    /// How many variables and links there are of each kind.
+    pub(super) kind_counts: IndexVec<KindId, u64>,
+    pub(super) link_counts: Vec<u64>,
     pub(super) routers: IndexVec<RouterId, RouterKind>,
     /// Each root's router, and which of the router's parts each of its own is.
     pub(super) routed: IndexVec<TensorId, Option<(RouterId, Parts)>>,
@@ -149,7 +152,12 @@ impl Blueprint {
             .iter()
             .filter_map(|&output| flow.root_of(output))
             .for_each(|(root, _)| draft.add_parameter(root));
+        let (mut kind_counts, mut link_counts) = (index_vec![0; draft.kinds.len()], vec![0; draft.link_kinds.len()]);
+        draft.variables.iter().for_each(|variable| kind_counts[variable.kind] += 1);
+        draft.links.iter().for_each(|link| link_counts[link.kind] += 1);
         Self {
+            kind_counts,
+            link_counts,
             variables: draft.variables,
             kinds: draft.kinds.into_iter().collect(),
             links: draft.links,

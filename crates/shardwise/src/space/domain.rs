@@ -26,6 +26,8 @@ pub(super) struct Domain {
     picks: Vec<Picks>,
     /// With the input that each is for.
     ways: Vec<(usize, Way)>,
+    /// For each row, the least of its bytes that are activations.
+    kept: Vec<u64>,
 }
 
 type Picks = SmallVec<[u32; 4]>;
@@ -54,6 +56,14 @@ impl Domain {
 
     pub fn least(&self, measure: impl Fn(&Choice) -> u64) -> u64 {
         self.choices.iter().map(measure).min().unwrap_or(u64::MAX)
+    }
+
+    pub fn least_kept(&self) -> u64 {
+        self.kept.iter().copied().min().unwrap_or(0)
+    }
+
+    fn kept_by(&self, held: Held, ways: &Range<usize>) -> u64 {
+        self.ways[ways.clone()].iter().map(|(_, way)| way.bytes).min().filter(|_| !held.is_parameter).unwrap_or(0)
     }
 
     /// Each row's layouts at one end of a link.
@@ -113,10 +123,12 @@ impl Domain {
                 bytes: prices.kept_bytes(own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add)),
                 picks: Picks::new(),
             }];
+            let mut kept = offers[0].bytes;
             for &(input, held) in &kind.held {
                 let holder = Holder { shape: &refined.inputs[input].shape, held, job: flow.job, prices, recipe };
                 let ways = known.entry((input, refined.input(input, &strategy)));
                 let ways = ways.or_insert_with_key(|(_, used)| self.add_ways(input, holder.ways(used))).clone();
+                kept = kept.saturating_add(self.kept_by(held, &ways));
                 let share = weights(input, held) / all_weights.max(1.0);
                 offers = self.hold(&offers, ways, prices, [forward, backward].map(|own| (own as f64 * share) as u64));
             }
@@ -129,7 +141,7 @@ impl Domain {
             let outputs =
                 node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| scratch(bytes, element, false));
             let scratch = inputs.chain(outputs).fold(shard.workspace_bytes(), u64::saturating_add);
-            self.add_row(strategy.0.clone(), offers, scratch);
+            self.add_row(strategy.0.clone(), offers, scratch, kept);
         }
     }
 
@@ -170,9 +182,10 @@ impl Domain {
                 _ => holder.ways(&used),
             };
             let ways = self.add_ways(0, ways);
+            let kept = self.kept_by(kind.held, &ways);
             // A shared parameter is needed early and its gradient is finished late, so nothing hides its collectives.
             let offers = self.hold(&[offer], ways, prices, [0, 0]);
-            self.add_row(row, offers, scratch(size, element, kind.held.is_parameter));
+            self.add_row(row, offers, scratch(size, element, kind.held.is_parameter), kept);
         }
     }
 
@@ -197,7 +210,8 @@ impl Domain {
         worthwhile(itertools::iproduct!(offers, ways).map(join).collect())
     }
 
-    fn add_row(&mut self, row: Layout, offers: Vec<Offer>, scratch: u64) {
+    fn add_row(&mut self, row: Layout, offers: Vec<Offer>, scratch: u64, kept: u64) {
+        self.kept.push(kept);
         for Offer { cost, bytes, picks } in offers {
             self.choices.push(Choice { row: self.rows.len() as u32, cost, bytes, scratch });
             self.picks.push(picks);

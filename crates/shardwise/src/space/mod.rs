@@ -63,9 +63,17 @@ impl<'a> Space<'a> {
 
     /// No plan on this mesh holds less through the step.
     pub fn least_bytes(&self) -> u64 {
-        let least: IndexVec<KindId, _> =
-            self.domains.iter().map(|domain| domain.least(|choice| choice.bytes)).collect();
-        self.blueprint.variables.iter().map(|variable| least[variable.kind]).fold(0, u64::saturating_add)
+        self.sum(|domain| domain.least(|choice| choice.bytes))
+    }
+
+    /// The same for activations alone.
+    pub fn least_kept(&self) -> u64 {
+        self.sum(Domain::least_kept)
+    }
+
+    fn sum(&self, measure: impl Fn(&Domain) -> u64) -> u64 {
+        let all = |(domain, &count): (&Domain, &u64)| measure(domain).saturating_mul(count);
+        self.domains.iter().zip(&self.blueprint.kind_counts).map(all).fold(0, u64::saturating_add)
     }
 
     /// In every plan on this mesh, some operator works on this much at once.
@@ -105,20 +113,20 @@ impl<'a> Space<'a> {
     /// The problem in which all variables of a kind choose alike. It is as small as one layer's.
     pub fn folded(&self) -> Problem {
         let (blueprint, mut problem) = (self.blueprint, Problem::default());
-        let counts = blueprint.variables.iter().counts_by(|variable| variable.kind);
-        let times = |count: usize, price: u64| price.saturating_mul(count as u64);
+        let counts = &blueprint.kind_counts;
+        let times = u64::saturating_mul;
         let all = |(kind, domain): (KindId, &Domain)| {
             let all = |own: &Choice| Choice {
-                cost: times(counts[&kind], own.cost),
-                bytes: times(counts[&kind], own.bytes),
+                cost: times(counts[kind], own.cost),
+                bytes: times(counts[kind], own.bytes),
                 ..*own
             };
             domain.choices.iter().map(all).collect_vec()
         };
         let mut choices: IndexVec<KindId, _> = self.domains.iter_enumerated().map(all).collect();
-        let (links, mut tables) = (blueprint.links.iter().counts_by(|link| link.kind), Vec::new());
+        let mut tables = Vec::new();
         for (at, link) in blueprint.link_kinds.iter().enumerate() {
-            let table = self.table(link).into_iter().map(|price| times(links[&at], price)).collect_vec();
+            let table = self.table(link).into_iter().map(|price| times(blueprint.link_counts[at], price)).collect_vec();
             let [from, to] = [link.from.kind, link.to.kind];
             if from == to {
                 let diagonal = |row: u32| table[row as usize * (self.domains[to].rows() + 1)];

@@ -12,9 +12,13 @@ pub(crate) struct Pacing {
     pub interleave: u64,
     pub microbatches: u64,
     pub relief: Relief,
+    /// The host sets the pace, so each step of a route also costs its launch.
+    pub is_host_bound: bool,
 }
 
 impl Pacing {
+    pub const PLAIN: Self =
+        Self { stages: Stages::ONE, interleave: 1, microbatches: 1, relief: Relief::NONE, is_host_bound: false };
     pub fn schedule(&self) -> Schedule {
         let [stages, interleave, microbatches] =
             [self.stages.count, self.interleave, self.microbatches].map(|it| it as usize);

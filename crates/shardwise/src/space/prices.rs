@@ -71,7 +71,8 @@ impl Prices<'_> {
         if axes.is_empty() {
             return 0;
         }
-        let share = self.local(|machine| machine.call_seconds(shard, Pass::Forward, shard.round_work()));
+        let share = self
+            .local(|machine| machine.call_seconds(shard, Pass::Forward, shard.round_work()) + self.launch_seconds());
         let round = |pass, how| {
             let (dtype, elements) = node.share(pass, how, strategy, self.mesh());
             share + self.hop(Move::Exchange(Collective::combining(how)), axes, elements as f64 * dtype.bytes() as f64)
@@ -91,10 +92,18 @@ impl Prices<'_> {
 
     pub(super) fn hop(&self, kind: Move, axes: Axes, bytes: f64) -> u64 {
         let price = self.price(
-            || self.machine.move_seconds(kind, axes, bytes) * self.machine.profile.exchange,
+            || self.machine.move_seconds(kind, axes, bytes) * self.share(kind) + self.launch_seconds(),
             || weighted_bytes(0.0, self.sent(kind, axes, bytes), 0.0),
         );
         if matches!(kind, Move::Exchange(_)) { self.exchange(price) } else { price }
+    }
+
+    fn share(&self, kind: Move) -> f64 {
+        if matches!(kind, Move::Exchange(_)) { self.machine.profile.exchange } else { 1.0 }
+    }
+
+    fn launch_seconds(&self) -> f64 {
+        if self.pacing.is_host_bound { self.machine.profile.launch_seconds } else { 0.0 }
     }
 
     /// An all-gather sends what it gathers, not just what enters it.
@@ -119,12 +128,13 @@ impl Prices<'_> {
         let seconds = || {
             let largest =
                 shape.largest_shard(from, mesh).max(shape.largest_shard(to, mesh)).max(1) as f64 * width as f64;
-            let (together, share) = match cargo {
-                Cargo::Activation => (1.0, self.machine.profile.exchange),
-                _ => ((self.overlap.bucket_bytes as f64 / largest).max(1.0), 1.0),
+            let is_awaited = cargo == Cargo::Activation;
+            let together = if is_awaited { 1.0 } else { (self.overlap.bucket_bytes as f64 / largest).max(1.0) };
+            let hop = |(kind, axes, bytes): (Move, Axes, f64)| {
+                let share = if is_awaited { self.share(kind) } else { 1.0 };
+                self.machine.move_seconds(kind, axes, bytes * together) * share + self.launch_seconds()
             };
-            let all = hops().map(|(kind, axes, bytes)| self.machine.move_seconds(kind, axes, bytes * together));
-            all.sum::<f64>() * share / together
+            hops().map(hop).sum::<f64>() / together
         };
         self.price(seconds, || {
             let sent = hops().map(|(kind, axes, bytes)| self.sent(kind, axes, bytes)).sum();

@@ -4,6 +4,7 @@ mod experts;
 mod memory;
 mod models;
 mod pins;
+mod pipelines;
 mod routed;
 mod run;
 mod searches;

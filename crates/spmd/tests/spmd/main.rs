@@ -8,5 +8,6 @@ mod harness;
 mod interpret;
 mod lengths;
 mod models;
+mod staging;
 #[path = "../../../kernels/tests/kernels/table.rs"]
 mod table;
