@@ -34,7 +34,7 @@ use crate::pinned::Pinned;
 use crate::plan_file::Baseline;
 use crate::segments::Segments;
 use crate::space::{Blueprint, MOST_AXES, Space};
-use crate::{Error, Method, Model, Objective, Options, Recipe, describe};
+use crate::{Error, Method, Model, Objective, Options, Recipe, Recompute, describe};
 
 /// How many meshes of three axes are solved: those whose coarser meshes did best.
 const FINE_MESHES: usize = 12;
@@ -121,8 +121,11 @@ impl<'a> Search<'a> {
     pub fn run(&self) -> Result<Found, Error> {
         self.check_pacing(self.options.recipe)?;
         let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
-        let price_all = |recipes| self.options.progress.map(recipes, |recipe| self.price(recipe, false));
-        let mut usual = price_all(baselines::recipes(self.cluster, mesh, self.experts()));
+
+        let mut usual = self
+            .options
+            .progress
+            .map(baselines::recipes(self.cluster, mesh, self.experts()), |recipe| self.price(recipe, false));
         let mut baselines = baselines::summarise(&usual);
         // The baselines are also candidates, unless the user has ruled them out.
         let is_free = self.options.recipe.is_none() && self.pinned.is_empty();
@@ -135,9 +138,10 @@ impl<'a> Search<'a> {
         if self.options.recipe.is_none() {
             trials.extend(self.spare_the_host(trials.iter().chain(&usual)));
             let staged = staged::run(self, trials.iter().chain(&usual));
-            let recipes = price_all(staged.recipes);
-            baselines
-                .extend(baselines::best(&recipes).filter(|best| baselines.iter().all(|own| own.recipe != best.recipe)));
+            let recipes = self.options.progress.map(staged.recipes, |recipe| self.price_to_fit(recipe));
+            baselines.extend(baselines::best(&recipes).filter(|best| {
+                best.fits && baselines.iter().all(|own| !own.fits || best.step_seconds < own.step_seconds)
+            }));
             usual.extend(recipes.into_iter().filter(|_| is_free));
             meshes += staged.trials.len();
             trials.extend(staged.trials);
@@ -179,12 +183,12 @@ impl<'a> Search<'a> {
             .iter()
             .map(|own| own.sharding.mesh.clone())
             .filter(|mesh| mesh.rank() <= 2 || self.options.search == Method::Exact);
-        let meshes = coarse
-            .filter(|mesh| self.options.mesh.as_ref().is_none_or(|fixed| fixed == mesh))
-            .unique()
-            .take(HOST_MESHES);
+        let meshes = coarse.unique().take(HOST_MESHES);
         let search = Search { is_host_bound: true, ..self.on(None, 1) };
-        self.options.progress.map(meshes.collect(), |mesh| search.solve(&mesh, u64::MAX))
+        match self.options.mesh {
+            Some(_) => search.try_plain(self.options.search, &[]).0,
+            None => self.options.progress.map(meshes.collect(), |mesh| search.solve(&mesh, u64::MAX)),
+        }
     }
 
     fn is_by_time(&self) -> bool {
@@ -254,6 +258,14 @@ impl<'a> Search<'a> {
     /// A recipe's time is wanted even when it does not fit.
     fn price(&self, recipe: Recipe, with_pins: bool) -> Trial {
         self.under(recipe, with_pins, |space| Trial::new(space, Some(recipe), Fit::find(space, self.limit, u64::MAX)))
+    }
+
+    /// With more recomputation, if that is what it takes.
+    fn price_to_fit(&self, recipe: Recipe) -> Trial {
+        let trial = self.price(recipe, false);
+        let more = Recompute::ALL.into_iter().find(|&own| own > recipe.recompute && self.options.recompute.is_none());
+        more.filter(|_| trial.fit.best.is_none())
+            .map_or(trial, |recompute| self.price_to_fit(Recipe { recompute, ..recipe }))
     }
 
     fn solve(&self, mesh: &Mesh, cutoff: u64) -> Trial {

@@ -211,10 +211,11 @@ impl<'a> Outlines<'a> {
     }
 }
 
-/// What the solver may hold through the step, once some is left for what is short-lived.
+/// What the solver may hold through the step, once some is left for what is short-lived. It errs on the high side, since
+/// the simulator rejects a plan that is too large but nothing finds one that was ruled out.
 pub(super) fn room(space: &Space, limit: u64) -> Option<u64> {
-    let short_lived = space.has_plans().then(|| space.least_scratch())?;
-    let buffers = (2 * space.prices.overlap.window_bytes).min(limit / 32);
+    let short_lived = space.has_plans().then(|| space.least_scratch() / 2)?;
+    let buffers = space.prices.overlap.window_bytes.min(limit / 64);
     limit.checked_sub(short_lived.saturating_add(buffers))
 }
 

@@ -226,7 +226,7 @@ impl<'a> Stager<'a> {
     /// Simulates the two most promising numbers of chunks, and the better of them with its stages elsewhere on the cluster.
     fn offer_to(&self, fit: &mut Fit) {
         let (plain, segments) = (self.space.prices.pacing.schedule(), &self.search.segments);
-        let first_guess = self.search.limit.saturating_sub(self.space.least_scratch()) as f64;
+        let first_guess = room(self.space, self.search.limit).unwrap_or(0) as f64;
         let budgets = vec![first_guess; plain.stages];
         let schedules = INTERLEAVES.map(|interleave| Schedule { interleave, ..plain }).into_iter();
         let schedules = schedules.filter(|own| {

@@ -68,8 +68,11 @@ impl Lowering<'_> {
         } else {
             let source = copies.source.expect("operators are in order");
             let held = self.route(root, source, &holding.used.value);
-            if self.out.phase == Phase::Forward && self.recomputer(root).is_none() {
-                self.copies(root).rest = self.rest(root, source, held);
+            if self.out.phase == Phase::Forward {
+                self.copies(root).rest = match self.recomputer(root) {
+                    Some(producer) => self.is_kept_all_the_same(root, producer).then_some(held),
+                    None => self.rest(root, source, held),
+                };
             }
             held
         };

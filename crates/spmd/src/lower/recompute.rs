@@ -14,6 +14,14 @@ impl Lowering<'_> {
         (staging.recomputes(operator) && staging.chunk_of(operator) == self.out.chunk).then_some(operator)
     }
 
+    /// Where Megatron recomputes attention alone, the product after it still keeps its input.
+    pub(super) fn is_kept_all_the_same(&self, root: TensorId, producer: OperatorId) -> bool {
+        let mut uses = self.flow.roots[root].iter().flat_map(|own| &own.uses);
+        self.flow.job.software.is_megatron()
+            && !self.flow.node(producer).refined.rule.scores.is_empty()
+            && uses.any(|used| !self.sharding.staging.recomputes(used.operator))
+    }
+
     pub(super) fn forget(&mut self, chunk: &Chunk) {
         for &operator in chunk.operators.iter().filter(|&&operator| self.sharding.staging.recomputes(operator)) {
             self.flow.graph.operators[operator].outputs.iter().for_each(|&output| self.copies(output).source = None);
