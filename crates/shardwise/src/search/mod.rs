@@ -12,6 +12,7 @@ mod recursive;
 mod round;
 mod setting;
 mod staged;
+mod stager;
 #[cfg(test)]
 mod tests;
 
@@ -263,7 +264,9 @@ impl<'a> Search<'a> {
     /// With more recomputation, if that is what it takes.
     fn price_to_fit(&self, recipe: Recipe) -> Trial {
         let trial = self.price(recipe, false);
-        let more = Recompute::ALL.into_iter().find(|&own| own > recipe.recompute && self.options.recompute.is_none());
+        let more = Recompute::ALL
+            .into_iter()
+            .find(|&own| own > recipe.recompute && self.options.recompute.is_none_or(|most| most == Recompute::Full));
         more.filter(|_| trial.fit.best.is_none())
             .map_or(trial, |recompute| self.price_to_fit(Recipe { recompute, ..recipe }))
     }

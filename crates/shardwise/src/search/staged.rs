@@ -3,15 +3,14 @@
 
 use itertools::{Itertools, iproduct};
 use rayon::prelude::*;
-use shardwise_cost::{Account, Machine, Schedule, Stages, accounts};
+
 use shardwise_layout::divisors;
 use shardwise_solver::{Limits, Solver};
-use shardwise_spmd::{Sharding, Staging, lower};
 
-use super::chain::{Chain, Partition};
 use super::outlines::{Outline, Outlines, free_space, room};
+use super::stager::{INTERLEAVES, Stager, per_chunk};
 use super::{Candidate, Fit, Search, Trial, WORTH_A_SCHEDULE, WORTH_AN_AXIS};
-use crate::recompute::{Keep, Relief, recomputed};
+use crate::recompute::{Relief, recomputed};
 use crate::space::{Pacing, Space};
 use crate::{Method, Recipe, Recompute};
 
@@ -22,12 +21,14 @@ const DOUBT: f64 = 0.08;
 const ALIKE: usize = 4;
 /// How many of the best outlines are also tried as plain recipes, and how many of those, with and without stages, are priced.
 const RECIPE_OUTLINES: usize = 40;
-const RECIPES: usize = 3;
+const RECIPES: usize = 2;
 /// How many outlines are searched for the least memory when nothing fits.
 const LEAN_OUTLINES: usize = 2;
-const INTERLEAVES: [usize; 10] = [1, 2, 3, 4, 5, 6, 8, 10, 12, 16];
-/// How often the solver's limit, and then each stage's, is put right by what the simulator finds.
+
+/// How often the solver's limit is lowered when no staging fits.
 const ROUNDS: usize = 4;
+/// The winner is solved again with these shares of the memory that its layouts spend on speed, which leaves less to recompute.
+const THRIFTS: [f64; 2] = [0.6, 0.15];
 
 #[derive(Default)]
 pub(super) struct Staged {
@@ -97,17 +98,22 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
     };
     let (mut finalists, others): (Vec<_>, Vec<_>) = distinct.iter().copied().enumerate().partition(is_finalist);
     finalists.truncate(FINALISTS);
-    let finish = |(place, own): (usize, &Outline)| {
-        (place == 0 || !search.is_late()).then(|| finish(sliced(own.pacing.microbatches), own))
-    };
-    let mut trials = search.options.progress.map(finalists, finish).into_iter().flatten().collect_vec();
+    let finish = |own: &Outline, thrift| (*own, finish(sliced(own.pacing.microbatches), own, thrift));
+    let timely = |(place, own)| (place == 0 || !search.is_late()).then(|| finish(own, 1.0));
+    let mut finished = search.options.progress.map(finalists, timely).into_iter().flatten().collect_vec();
     // Estimates may be wrong about memory, and then those further down are the only hope.
     for (_, own) in others.into_iter().take(FINALISTS) {
-        if best.is_finite() || trials.iter().any(|trial| trial.fit.best.is_some()) {
+        if best.is_finite() || finished.iter().any(|(_, trial)| trial.fit.best.is_some()) {
             break;
         }
-        trials.extend(finish((0, own)));
+        finished.push(finish(own, 1.0));
     }
+    let merits = finished.iter().filter_map(|(own, trial)| Some((search.merit(trial.fit.best.as_ref()?), *own)));
+    let winner = merits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, own)| own);
+    if let Some(winner) = winner.filter(|own| own.pacing.relief.products > 0.0 && !search.is_late()) {
+        finished.extend(search.options.progress.map(THRIFTS.into(), |thrift| finish(&winner, thrift)));
+    }
+    let trials = finished.into_iter().map(|(_, trial)| trial).collect();
     Staged { trials, recipes }
 }
 
@@ -155,6 +161,8 @@ fn recipes<'s>(outlines: &Outlines, ranked: &[Outline], sliced: impl Fn(u64) -> 
                 outlines.even_imbalance(own) * per_chunk(own.interleave as usize)
             })?;
             let &(recompute, _) = reliefs.iter().find(|own| own.1 == pacing.relief)?;
+            // Whether less would do is for the simulator to say.
+            let recompute = Recompute::ALL[(recompute as usize).saturating_sub(1)];
             Some((estimate, Recipe { interleave: pacing.interleave, recompute, ..recipe }))
         };
         stored.into_iter().filter_map(estimate).min_by(|a, b| a.0.total_cmp(&b.0))
@@ -165,13 +173,8 @@ fn recipes<'s>(outlines: &Outlines, ranked: &[Outline], sliced: impl Fn(u64) -> 
     [flat, piped].into_iter().flat_map(|own| own.into_iter().take(RECIPES)).collect()
 }
 
-/// Each further chunk has sends and first gathers of its own, which sums over operators do not show.
-fn per_chunk(interleave: usize) -> f64 {
-    1.0 + interleave as f64 * 1e-3
-}
-
 /// Solves an outline's mesh without its recipe, where it has few enough axes.
-fn finish(search: &Search, outline: &Outline) -> Trial {
+fn finish(search: &Search, outline: &Outline, thrift: f64) -> Trial {
     let mesh = search.mesh_for(outline.recipe);
     let free = search.paced(&mesh, outline.pacing, None, true);
     let is_free = mesh.live_axes().len() <= if search.options.search == Method::Exact { 3 } else { 2 };
@@ -181,6 +184,11 @@ fn finish(search: &Search, outline: &Outline) -> Trial {
     if let Some(mut bytes) = room(&space, search.limit).map(|bytes| bytes.max(space.least_bytes())) {
         let problem = space.problem();
         let mut solver = Solver::new(&problem);
+        if thrift < 1.0
+            && let Ok(usual) = solver.solve(Limits { bytes, ..Limits::NONE })
+        {
+            bytes = space.least_bytes() + ((usual.bytes - space.least_bytes()) as f64 * thrift) as u64;
+        }
         for round in 0..ROUNDS {
             let Ok(solution) = solver.solve(Limits { bytes, ..Limits::NONE }) else { break };
             Stager::new(search, &space, space.sharding(&solution.choices), solution.cost).offer_to(&mut fit);
@@ -192,111 +200,6 @@ fn finish(search: &Search, outline: &Outline) -> Trial {
         fit.lower_bound = bound.unwrap_or_else(|| solver.lower_bound(search.limit));
     }
     Trial { is_plain: false, ..Trial::new(&space, None, fit) }
-}
-
-/// Finds the staging for one sharding.
-struct Stager<'a> {
-    search: &'a Search<'a>,
-    space: &'a Space<'a>,
-    sharding: Sharding,
-    objective: u64,
-    keeps: &'static [Keep],
-    chain: Chain,
-}
-
-impl<'a> Stager<'a> {
-    /// Takes each segment's account from a program of one stage, for each choice of what to keep.
-    fn new(search: &'a Search<'a>, space: &'a Space<'a>, mut sharding: Sharding, objective: u64) -> Self {
-        let (flow, segments) = (search.flow, &search.segments);
-        let keeps = search.options.recompute.unwrap_or(Recompute::Full).choices();
-        let mut by_segment = vec![Vec::new(); segments.len()];
-        for &keep in keeps {
-            sharding.staging =
-                Staging { stages: 1, recomputed: recomputed(flow, segments, |_| keep), ..space.staging.clone() };
-            let program = lower(flow, &sharding, space.prices.overlap, &|root, from, to| space.route(root, from, to));
-            let accounts = accounts(&program, flow, &space.prices.machine);
-            for (segment, own) in by_segment.iter_mut().enumerate() {
-                let sum = own.push_mut(Account::default());
-                segments.operators(segment).iter().for_each(|&operator| *sum += accounts[operator]);
-            }
-        }
-        Self { search, space, sharding, objective, keeps, chain: Chain::new(by_segment) }
-    }
-
-    /// Simulates the two most promising numbers of chunks, and the better of them with its stages elsewhere on the cluster.
-    fn offer_to(&self, fit: &mut Fit) {
-        let (plain, segments) = (self.space.prices.pacing.schedule(), &self.search.segments);
-        let first_guess = room(self.space, self.search.limit).unwrap_or(0) as f64;
-        let budgets = vec![first_guess; plain.stages];
-        let schedules = INTERLEAVES.map(|interleave| Schedule { interleave, ..plain }).into_iter();
-        let schedules = schedules.filter(|own| {
-            own.is_valid() && (own.interleave == 1 || own.stages * own.interleave <= segments.layers.len())
-        });
-
-        let promise = |own: Schedule| {
-            let seconds = self.chain.step_seconds(own, &self.chain.partition(own, &budgets)?);
-            Some((seconds * per_chunk(own.interleave), own))
-        };
-        for (_, schedule) in schedules.filter_map(promise).sorted_by(|a, b| a.0.total_cmp(&b.0)).take(2) {
-            self.settle(schedule, budgets.clone(), fit);
-        }
-        let (cluster, mesh) = (self.search.cluster, &self.sharding.mesh);
-        let machine = |axis| {
-            Machine::new(
-                cluster,
-                mesh,
-                Stages { axis, ..self.space.prices.pacing.stages },
-                self.search.flow.job.software,
-            )
-        };
-        let farthest = |machine: &Machine| machine.level_between(0, plain.stages as u32 - 1);
-        let nearer = (1..=mesh.rank()).map(machine).find(|own| farthest(own) < farthest(&self.space.prices.machine));
-        if let (Some(machine), Some(best)) = (nearer, &fit.best) {
-            let moved = self.play(&machine, best.sharding.staging.clone());
-            if moved.peak.bytes <= self.search.limit
-                && moved.timing.step_seconds < best.timing.step_seconds * (1.0 - WORTH_AN_AXIS)
-            {
-                fit.offer(moved);
-            }
-        }
-    }
-
-    /// Moves each stage's budget by what the simulator finds beyond the accounts, until the partition stays.
-    fn settle(&self, schedule: Schedule, mut budgets: Vec<f64>, fit: &mut Fit) {
-        let (limit, mut tried) = (self.search.limit as f64, Vec::new());
-        for round in 0..ROUNDS {
-            let Some(partition) = self.chain.partition(schedule, &budgets).filter(|own| !tried.contains(own)) else {
-                return;
-            };
-            let candidate = self.play(&self.space.prices.machine, self.staging(&partition));
-            for ((budget, &peak), counted) in budgets.iter_mut().zip(&candidate.peak.stage_bytes).zip(&partition.bytes)
-            {
-                let room = counted + limit - peak as f64 - limit * 1e-3 * (round * round) as f64;
-                // After the first round budgets only shrink, so that the rounds end on something that fits.
-                *budget = if round == 0 { room } else { budget.min(room) };
-            }
-            if candidate.peak.bytes <= self.search.limit {
-                fit.offer(candidate);
-                if round > 0 {
-                    return;
-                }
-            }
-            tried.push(partition);
-        }
-    }
-
-    fn staging(&self, Partition { chunks, choices, .. }: &Partition) -> Staging {
-        let segments = &self.search.segments;
-        let starts = segments.starts((1..chunks.len()).filter(|&segment| chunks[segment - 1] != chunks[segment]));
-        let recomputed = recomputed(self.search.flow, segments, |segment| self.keeps[choices[segment]]);
-        Staging { starts, recomputed, ..self.space.staging.clone() }
-    }
-
-    fn play(&self, machine: &Machine, staging: Staging) -> Candidate {
-        let sharding =
-            Sharding { staging: Staging { scattered: machine.scattered(), ..staging }, ..self.sharding.clone() };
-        Candidate::play_on(machine, self.space, sharding, self.objective, self.space.prices.overlap)
-    }
 }
 
 /// What `lean` makes of the outlines that hold the least, with the smallest microbatches and the most recomputation.

@@ -83,8 +83,8 @@ fn the_stage_with_the_loss_gets_fewer_layers_and_both_ends_store_a_tied_table() 
 #[test]
 fn a_slow_network_between_nodes_is_crossed_by_stages_alone() {
     let mut cluster = Cluster::load("h100:16").unwrap();
-    cluster.levels[1].bandwidth /= 100.0;
-    let plan = shardwise::plan(&with_loss(DECODER_1B, 64, 1024), &cluster, &Options::default()).unwrap();
+    cluster.levels[1].bandwidth /= 20.0;
+    let plan = shardwise::plan(&with_loss(LLAMA_8B, 64, 2048), &cluster, &Options::default()).unwrap();
     assert_eq!((plan.pipeline.stages, plan.pipeline.level.as_deref()), (2, Some("cluster")));
     assert!(plan.axis_levels.iter().all(|level| level == "node"));
 }
