@@ -1,7 +1,9 @@
 //! The one operator of a graph, as seen through the views around it.
 
+use std::sync::Arc;
+
 use itertools::Itertools;
-use shardwise_graph::{Dimension, Factor, FactorKind, Graph, Op, OperatorId, TensorId, TensorType, Traffic};
+use shardwise_graph::{DType, Dimension, Factor, FactorKind, Graph, Op, OperatorId, TensorId, TensorType, Traffic};
 use shardwise_layout::{PartId, Port, RefinedRule, Shape};
 use shardwise_spmd::{Element, Flow, Job, Node};
 
@@ -64,9 +66,10 @@ pub(super) fn only(graph: &Graph, inputs: usize) -> Result<(Op, Node, Vec<Tensor
             |(&tensor, &element): (&TensorId, &Element)| Element { dtype: graph.tensors[tensor].ty.dtype, ..element };
         tensors.iter().zip(elements).map(typed).collect()
     };
+    let inputs: Vec<Element> = typed(&operator.inputs, &flow.node(id).inputs);
     let node = Node {
-        refined: refined.into(),
-        inputs: typed(&operator.inputs, &flow.node(id).inputs),
+        refined: Arc::new(refined).keeping_rows_in(inputs.first().map_or(DType::F32, |first| first.dtype)),
+        inputs,
         outputs: typed(&operator.outputs, &flow.node(id).outputs),
     };
     Ok((operator.op.clone(), node, graph.types(&outputs).into_iter().cloned().collect()))
