@@ -38,7 +38,8 @@ def train(plans):
 
 def test_mixtral_matches_the_eager_module():
     case = mixtral(num_hidden_layers=1)
-    plans = [planned(case, recipe=recipe) for recipe in ("dp=4,ep=4", "fsdp=4,ep=2", "dp=2,tp=2,ep=2")]
+    recipes = ["dp=4,ep=4", "fsdp=4,ep=2", "dp=2,tp=2,ep=2,microbatch=2,recompute=full"]
+    plans = [planned(case, recipe=recipe) for recipe in recipes]
     for plan in plans:
         assert ["batch to experts" in operator.cuts for operator in kinds(plan, "Experts")] == [True]
     on_ranks(4, train, [*plans, planned(case, 1, mesh=[2, 2])])

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use itertools::{Itertools, iproduct};
+use num_integer::Integer;
 use shardwise_layout::divisors;
 use shardwise_solver::{Limits, Solver};
 use shardwise_spmd::Flow;
@@ -237,6 +238,14 @@ fn boundary_bytes(flow: &Flow, search: &Search) -> f64 {
     outputs.map(|&tensor| flow.shapes[tensor].elements() as f64 * flow.elements[tensor].dtype.bytes() as f64).sum()
 }
 
+/// No expert parallelism, the most that stays within a node, and all that is more. Less has as much imbalance and traffic
+/// for a smaller gain.
+fn expert_groups(search: &Search, pp: u64, tp: u64) -> impl Iterator<Item = u64> {
+    let sizes = divisors(search.experts().gcd(&(search.cluster.devices / pp / tp)));
+    let in_node = sizes.partition_point(|ep| ep * tp <= search.cluster.node_size());
+    [1].into_iter().chain(sizes.into_iter().skip(in_node.saturating_sub(1))).dedup()
+}
+
 fn families(search: &Search) -> Vec<Vec<Recipe>> {
     let (cluster, fixed) = (search.cluster, search.options.fixed_stages(search.cluster));
     let most_stages = if search.has_outside_loss { 1 } else { search.segments.layers.len() as u64 };
@@ -244,20 +253,18 @@ fn families(search: &Search) -> Vec<Vec<Recipe>> {
     let longest = positions.map(|class| class.size).max().unwrap_or(1);
     let stages = divisors(cluster.devices).into_iter().filter(|&pp| fixed.map_or(pp <= most_stages, |own| own == pp));
     let with_tp = stages.flat_map(|pp| divisors(cluster.devices / pp).into_iter().map(move |tp| (pp, tp)));
-    let with_ep = with_tp.cartesian_product(divisors(search.experts()));
-    let family = |((pp, tp), ep): ((u64, u64), u64)| {
+    let with_ep = with_tp.flat_map(|(pp, tp)| expert_groups(search, pp, tp).map(move |ep| (pp, tp, ep)));
+    let family = |(pp, tp, ep): (u64, u64, u64)| {
         let rest = cluster.devices / pp / tp;
         let recipe = |cp| Recipe { dp: rest / cp, cp, tp, pp, ep, sp: true, ..Recipe::default() };
+        // Routes take ten times as long to find on a fourth axis.
+        let is_quick = |recipe: &Recipe| recipe.is_valid() && recipe.mesh().rank() <= 3;
         let is_allowed = |recipe: &Recipe| match &search.options.mesh {
             Some(mesh) => recipe.on(mesh).is_some(),
             None => tp <= cluster.node_size() || !search.pinned.is_empty(),
         };
-        let recipes = divisors(rest)
-            .into_iter()
-            .filter(|&cp| cp <= longest)
-            .map(recipe)
-            .filter(Recipe::is_valid)
-            .filter(is_allowed);
+        let recipes =
+            divisors(rest).into_iter().filter(|&cp| cp <= longest).map(recipe).filter(is_quick).filter(is_allowed);
         let mut recipes =
             recipes.filter(|&recipe| search.pinned.lie_on(search.flow, &search.mesh_for(recipe))).collect_vec();
         // Replicas without a sample are idle, so such recipes are the last resort.

@@ -72,6 +72,7 @@ impl Export<'_> {
             Op::MatMul(_) | Op::Gemm(_) | Op::Einsum(_) | Op::Reduce(_) | Op::CrossEntropy(_) => true,
             Op::Softmax(_) | Op::LayerNorm(_) | Op::RmsNorm(_) | Op::GroupNorm(_) | Op::LpNorm(_) => true,
             Op::Reshape(_) | Op::Transpose(_) | Op::Expand(_) | Op::Concat(_) | Op::Split(_) | Op::Slice(_) => true,
+            Op::GroupedMatMul(_) | Op::Experts(_) => true,
             Op::Attention(attention) => attention.dropout.is_none() && cuts_first_dimension(),
             Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) => cuts_first_dimension(),
             _ => false,
