@@ -60,6 +60,10 @@ class Plan:
     def to_json(self) -> str:
         return self.native.to_json()
 
+    def export(self, to: str, path: str | os.PathLike[str] | None = None) -> str:
+        """What `shardwise export --to` gives, which is also written to `path`."""
+        return self.native.export(to, path)
+
     def local(self, batch: Any) -> Any:
         """This rank's part of a global batch, which `step` and the parallel module take in its place."""
         from shardwise.runtime.local import local
@@ -157,6 +161,8 @@ def _search(
     from shardwise.capture import Capture
 
     captures = []
+    tables = [own.sparse for own in model.modules() if type(own).__name__ in ("Embedding", "EmbeddingBag")]
+    options = {"table_optimizer": "sparse", **options} if tables and all(tables) else options
 
     def read(_: str, model_options: dict[str, Any]) -> _native.Graph:
         captures.append(Capture.of(model, batch, function, model_options))

@@ -9,7 +9,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
 use shardwise::{
     Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Precision,
-    Recipe, Recompute, Software,
+    Recipe, Recompute, Software, TableNotes, TableOptimizer, TableOptions,
 };
 
 /// Finds the fastest way to cut a model over a cluster that fits in memory.
@@ -43,6 +43,9 @@ pub enum Command {
         after_help = "Examples:\n  torchrun --nproc-per-node 8 -m shardwise calibrate -o cluster.toml\n  shardwise calibrate all_reduce.log all_gather.log --preset h100 -o cluster.toml"
     )]
     Calibrate(crate::calibrate::CalibrateArgs),
+    /// Write a saved plan in the terms of another system
+    #[command(after_help = "Example:\n  shardwise export plan.json --to torchrec -o placement.json")]
+    Export(crate::export::ExportArgs),
 }
 
 #[derive(Args)]
@@ -88,6 +91,13 @@ pub struct JobArgs {
     #[arg(long, default_value = "adam", ignore_case = true)]
     #[arg(value_parser = one_of(&[("adam", Optimizer::Adam), ("sgd", Optimizer::Sgd), ("adagrad", Optimizer::Adagrad)]))]
     optimizer: Optimizer,
+    /// Place the embedding tables, and train them so: every row, the rows that were read, or those within the backward pass, which only TorchRec does [default: dense, and fused if nothing else fits]
+    #[arg(long, ignore_case = true)]
+    #[arg(value_parser = one_of(&[("dense", TableOptimizer::Dense), ("sparse", TableOptimizer::Sparse), ("fused", TableOptimizer::Fused), ("rowwise-adagrad", TableOptimizer::RowwiseAdagrad)]))]
+    table_optimizer: Option<TableOptimizer>,
+    /// Place the embedding tables, with the statistics and the placements in this file
+    #[arg(long, value_name = "FILE.toml")]
+    tables: Option<PathBuf>,
     /// The type to compute in; trained weights and optimizer state are fp32 either way
     #[arg(long, default_value = "bf16", ignore_case = true)]
     #[arg(value_parser = one_of(&[("bf16", Precision::Bf16), ("fp32", Precision::Fp32)]))]
@@ -201,6 +211,10 @@ impl JobArgs {
             price: self.price,
             progress: Default::default(),
             recipe: self.recipe,
+            tables: TableOptions {
+                optimizer: self.table_optimizer,
+                notes: self.tables.as_ref().map(TableNotes::load).transpose()?,
+            },
             threads: self.threads,
             deadline: self.time_limit.and_then(|limit| start.checked_add(limit)),
             emit_problem: self.emit_problem.clone(),
@@ -212,7 +226,9 @@ pub fn objectives() -> impl TypedValueParser<Value = Objective> {
     one_of(&[("time", Objective::Time), ("bytes", Objective::Bytes)])
 }
 
-fn one_of<T: Copy + Send + Sync + 'static>(choices: &[(&'static str, T)]) -> impl TypedValueParser<Value = T> + use<T> {
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: &[(&'static str, T)],
+) -> impl TypedValueParser<Value = T> + use<T> {
     let (names, choices) = (PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)), choices.to_vec());
     names.try_map(move |word: String| {
         choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(&word)).map(|&(_, value)| value).ok_or(word)

@@ -2,6 +2,7 @@
 
 mod args;
 mod calibrate;
+mod export;
 mod op;
 mod progress;
 mod solve;
@@ -50,6 +51,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader, timer
         }),
         Command::Calibrate(args) => calibrate::run(&args, timer),
         Command::Op(args) => op::run(&args),
+        Command::Export(args) => export::run(&args),
         Command::Solve(args) => solve::run(&args, start),
         Command::Verify(args) => verify::run(&args, start).map(|verdict| {
             done = if verdict.holds() { DONE } else { WRONG };

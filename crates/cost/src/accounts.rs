@@ -30,7 +30,7 @@ impl std::ops::AddAssign for Account {
 pub fn accounts(program: &Program, flow: &Flow, machine: &Machine) -> IndexVec<OperatorId, Account> {
     let mut accounts = index_vec![Account::default(); flow.roles.len().max(1)];
     for (step, seconds) in program.steps.iter().zip(durations(program, flow, machine)) {
-        let share = match exchange_axes(&step.action) {
+        let share = match exchange_axes(&step.action, machine) {
             _ if step.when != When::Each || step.phase == Phase::Optimizer => 0.0,
             Some(_) if step.background => machine.profile.interference,
             Some(_) => machine.profile.exchange,

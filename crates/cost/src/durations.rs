@@ -45,6 +45,7 @@ pub(crate) fn durations(program: &Program, flow: &Flow, machine: &Machine) -> Ve
             }
             Action::Cast => machine.stream_seconds(sum(inputs) + sum(outputs)),
             Action::Accumulate => machine.accumulate_seconds(sum(inputs), sum(outputs)),
+            Action::Tables(step) => machine.table_seconds(step, &flow.tables),
             Action::Add => machine.add_seconds(input(0)),
             Action::Update => machine.update_seconds(input(0), input(2)),
             Action::Load | Action::Emit | Action::Seed | Action::Wait => 0.0,

@@ -14,6 +14,7 @@ mod presets;
 mod routed;
 mod schedule;
 mod software;
+mod tables;
 mod timeline;
 mod units;
 mod work;

@@ -145,7 +145,8 @@ impl Player<'_> {
             host += if is_launched(step, seconds) { self.launch_seconds } else { 0.0 };
             let written = step.inputs.iter().filter_map(|&input| self.written_by[input]);
             let start = written.map(|end| ends[end]).fold(now, f64::max);
-            let mut link = exchange_axes(&step.action).map(|axes| links.entry(machine.level(axes)).or_default());
+            let mut link =
+                exchange_axes(&step.action, machine).map(|axes| links.entry(machine.level(axes)).or_default());
             link.iter_mut().for_each(|queue| queue.retain(|&end| ends[end] > now));
             let is_exchange = link.is_some() || step.action == Action::Send;
             *(if is_exchange { &mut played.communication } else { &mut played.compute }) += seconds;
@@ -181,8 +182,9 @@ fn is_launched(step: &Step, seconds: f64) -> bool {
     seconds > 0.0 && !matches!(step.action, Action::Cast | Action::Accumulate | Action::Add)
 }
 
-pub(crate) fn exchange_axes(action: &Action) -> Option<Axes> {
+pub(crate) fn exchange_axes(action: &Action, machine: &Machine) -> Option<Axes> {
     match *action {
+        Action::Tables(step) if step.communicates() => Some(machine.mesh.axes()),
         Action::Move { kind: Move::Exchange(_), axes } | Action::Combine { axes, .. } | Action::Halo { axes, .. } => {
             Some(axes)
         }

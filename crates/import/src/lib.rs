@@ -4,6 +4,7 @@
 //! attention, norms, activations and routed experts from their decomposed forms. It needs no weights.
 
 mod aten;
+mod bags;
 mod bounds;
 mod builder;
 mod decoder;

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use clap::Parser;
 use pyo3::prelude::*;
+use shardwise::Target;
 use shardwise::run::random_plan;
 use shardwise_cli::{JobArgs, with_progress};
 
@@ -37,6 +38,24 @@ impl Plan {
 
     fn to_json(&self) -> String {
         self.0.to_json()
+    }
+
+    fn export(&self, to: &str, path: Option<PathBuf>) -> PyResult<String> {
+        let known = Target::NAMES.iter().map(|own| own.0).collect::<Vec<_>>().join(" or ");
+        let &(_, target) = (Target::NAMES.iter().find(|own| own.0.eq_ignore_ascii_case(to)))
+            .ok_or_else(|| BadInputError::new_err(format!("a plan is exported to {known}, and not to '{to}'")))?;
+        path.map_or(Ok(()), |path| self.0.export_to(target, path))
+            .and_then(|()| self.0.export(target))
+            .map_err(exception)
+    }
+
+    /// Refuses a plan that `parallelize` cannot run.
+    fn check_runs(&self) -> PyResult<()> {
+        let Some(need) = self.0.tables.as_ref().and_then(|tables| tables.needs_torchrec()) else { return Ok(()) };
+        Err(BadInputError::new_err(format!(
+            "the plan {need}, which only TorchRec does: hand it over with `shardwise export plan.json --to torchrec` \
+             or shardwise.torchrec.sharding_plan. To train here, plan with table_optimizer=\"sparse\" or \"dense\""
+        )))
     }
 
     fn summary(&self) -> String {

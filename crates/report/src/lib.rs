@@ -8,6 +8,7 @@ mod stages;
 mod summary;
 mod sweep;
 mod table;
+mod tables;
 mod units;
 mod verdict;
 

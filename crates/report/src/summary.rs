@@ -7,6 +7,7 @@ use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software};
 use crate::cuts::cuts;
 use crate::stages::{schedule, stages};
 use crate::table::{plain, table};
+use crate::tables::tables;
 use crate::units::{bytes, count, days, memory_by_kind, seconds};
 
 pub fn summary(plan: &Plan) -> String {
@@ -15,6 +16,7 @@ pub fn summary(plan: &Plan) -> String {
         Some(prediction(plan)),
         stages(plan),
         Some(cuts(plan)),
+        tables(plan),
         Some(baselines(plan)),
         Some(notes(plan)),
     ];
@@ -192,6 +194,7 @@ fn notes(plan: &Plan) -> String {
     );
     let mut text = match plan.recipe {
         Some(_) if search.meshes == 0 => format!("Priced in {time}; {quality}.\n"),
+        Some(_) if plan.tables.is_some() => format!("{searched}; all but the tables follows the recipe.\n"),
         Some(_) => format!("{searched}, and found nothing that simulates faster than this baseline.\n"),
         None => format!("{searched}; {quality}.\n"),
     };

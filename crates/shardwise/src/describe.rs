@@ -16,7 +16,7 @@ use crate::plan_file::{
 };
 use crate::run::record;
 use crate::search::{Candidate, Found, Search, conflicts};
-use crate::{Method, Model, Plan, Shortfall, floor, validation};
+use crate::{Method, Model, Plan, Shortfall, floor, tables, validation};
 
 pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant) -> Plan {
     let (flow, chosen) = (search.flow, &found.chosen);
@@ -28,7 +28,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         .collect_vec();
     let (machine, program) = (Machine::new(search.cluster, mesh, chosen.stages, flow.job.software), &chosen.program);
     let level = |level: usize| search.cluster.levels[level].name.clone();
-    Plan {
+    let plan = Plan {
         format: FORMAT,
         model: ModelFacts {
             name: model.name.clone(),
@@ -59,6 +59,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         without_rule: graph.operators.iter().filter(|own| !own.op.has_rule()).map(|own| own.name.clone()).collect(),
         operators,
         parameters,
+        tables: None,
         routes: chosen.program.steps.iter().flat_map(|step| transfers(flow, &chosen.program, step)).collect(),
         inputs: record::inputs(flow, &chosen.program),
         holdings: record::holdings(flow, &chosen.sharding),
@@ -76,7 +77,8 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
             meshes: found.meshes,
             seconds: start.elapsed().as_secs_f64(),
         },
-    }
+    };
+    tables::record::describe(plan, flow, mesh)
 }
 
 fn prediction(model: &Model, search: &Search, chosen: &Candidate) -> Prediction {
@@ -199,7 +201,7 @@ fn parameter(flow: &Flow, staging: &Staging, tensor: TensorId, holding: &Holding
 }
 
 fn transfers<'a>(flow: &'a Flow, program: &'a Program, step: &'a Step) -> impl Iterator<Item = Transfer> + 'a {
-    step.inputs.iter().zip(&step.outputs).filter_map(move |(&from, &to)| {
+    let own = step.inputs.iter().zip(&step.outputs).filter_map(move |(&from, &to)| {
         let (from, to) = (&program.buffers[from], &program.buffers[to]);
         let (kind, axes, bytes) = match step.action {
             Action::Move { axes, .. } if axes == program.microbatch_axis() => return None,
@@ -236,7 +238,8 @@ fn transfers<'a>(flow: &'a Flow, program: &'a Program, step: &'a Step) -> impl I
             stage: program.stage_of(step.chunk),
             times: if step.when == When::Each && step.phase != Phase::Optimizer { program.microbatches } else { 1 },
         })
-    })
+    });
+    own.chain(tables::record::transfer(flow, &program.mesh, step))
 }
 
 pub(crate) fn shortfall(search: &Search, leanest: &Candidate) -> Shortfall {

@@ -7,7 +7,7 @@ use shardwise_spmd::{Flow, Node, NodeId, Pass};
 
 use crate::search::meshes;
 
-/// Both passes of each kind of operator, whole on one device.
+/// Both passes of each kind of operator, whole on one device. The lookups of placed tables are priced apart.
 pub(crate) fn seconds_by_node(flow: &Flow, cluster: &Cluster) -> IndexVec<NodeId, f64> {
     let machine = Machine::new(cluster, &meshes::mesh(vec![1]), Stages::ONE, flow.job.software);
     let whole = Strategy(Layout::repeated(&machine.mesh));
@@ -16,7 +16,9 @@ pub(crate) fn seconds_by_node(flow: &Flow, cluster: &Cluster) -> IndexVec<NodeId
         let pass = |pass| machine.call_seconds(&shard, pass, Work { kernels: 0, ..shard.work(pass) });
         pass(Pass::Forward) + pass(Pass::Backward)
     };
-    flow.nodes.iter().map(seconds).collect()
+    let mut seconds: IndexVec<NodeId, f64> = flow.nodes.iter().map(seconds).collect();
+    flow.tables.lookups().for_each(|(_, lookup)| seconds[flow.node_ids[lookup.operator]] = 0.0);
+    seconds
 }
 
 pub(crate) fn seconds(flow: &Flow, cluster: &Cluster) -> f64 {

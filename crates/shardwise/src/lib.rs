@@ -14,6 +14,7 @@ pub mod calibrate;
 mod classes;
 mod describe;
 mod error;
+mod export;
 mod floor;
 mod model;
 pub mod op;
@@ -30,6 +31,7 @@ mod search;
 mod segments;
 mod space;
 mod sweep;
+mod tables;
 mod validation;
 mod verify;
 
@@ -40,9 +42,11 @@ pub use shardwise_graph::{DType, Imbalance, Values};
 pub use shardwise_import::{Loss, Options as ModelOptions};
 pub use shardwise_layout::{Cuts, Mesh};
 use shardwise_spmd::Flow;
+pub use shardwise_spmd::tables::{Spread, TableOptimizer};
 pub use shardwise_spmd::{Job, Optimizer, Precision, Software};
 
 pub use crate::error::{Error, Shortfall};
+pub use crate::export::Target;
 pub use crate::model::Model;
 pub use crate::options::{Method, Objective, Options, Progress};
 pub use crate::pin::{Pin, PinError};
@@ -53,6 +57,8 @@ pub use crate::recipe::{Recipe, RecipeError};
 pub use crate::recompute::Recompute;
 use crate::search::Search;
 pub use crate::sweep::{Sizing, sweep};
+use crate::tables::Unplaced;
+pub use crate::tables::{TableNotes, TableOptions};
 pub use crate::validation::VALIDATED;
 pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
 
@@ -69,8 +75,9 @@ pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan,
         )));
     }
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
-    let found = options.install(|| search.run())??;
-    shardwise_spmd::check(&found.chosen.program, &flow)?;
+    let (placed, found) = options.install(|| Unplaced::new(&search)?.solve())??;
+    let search = placed.as_ref().map(|flow| search.with_tables(flow)).unwrap_or(search);
+    shardwise_spmd::check(&found.chosen.program, search.flow)?;
     let plan = describe::plan(model, &search, &found, start);
     problem_file::emit(&search, &found)?;
     Ok(plan)

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use crate::space::MOST_AXES;
-use crate::{Cluster, Error, Job, Mesh, Pin, Recipe, Recompute};
+use crate::{Cluster, Error, Job, Mesh, Pin, Recipe, Recompute, TableOptions};
 
 /// What the search minimises.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +75,7 @@ pub struct Options {
     pub recipe: Option<Recipe>,
     /// Where two match the same thing, the later one holds. They overrule a recipe.
     pub pins: Vec<Pin>,
+    pub tables: TableOptions,
     /// The default is one for each core.
     pub threads: Option<NonZeroUsize>,
     /// From then on no further mesh is tried, once some plan fits.

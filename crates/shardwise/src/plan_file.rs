@@ -5,6 +5,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::tables::record::{TablePlan, TablesPlan};
 use crate::{Cluster, Cuts, Error, Job, Memory, Method, Objective};
 
 /// The version of the format that this release writes.
@@ -32,6 +33,9 @@ pub struct Plan {
     pub without_rule: Vec<String>,
     pub operators: Vec<OperatorPlan>,
     pub parameters: Vec<ParameterPlan>,
+    /// The embedding tables that are placed, and so are not among the parameters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tables: Option<TablesPlan>,
     /// Every change of layout, in the order in which they start.
     pub routes: Vec<Transfer>,
     pub inputs: Vec<InputPlan>,

@@ -89,7 +89,7 @@ pub(crate) fn recomputed(flow: &Flow, segments: &Segments, keep: impl Fn(usize) 
 
 /// Nothing is known of what an operator without a rule costs, or of what else it does.
 pub(crate) fn can_run_again(flow: &Flow, operator: OperatorId) -> bool {
-    flow.graph.operators[operator].op.has_rule()
+    flow.graph.operators[operator].op.has_rule() && !flow.tables.answers(operator)
 }
 
 fn is_kept(root: &Root) -> bool {

@@ -10,6 +10,7 @@ use shardwise_graph::{DType, FactorKind, Graph, Kept, Op, Operator, OperatorId, 
 use shardwise_layout::{PartId, RefinedRule, Refinement, Shape};
 use smallvec::SmallVec;
 
+use crate::tables::Tables;
 use crate::{Element, Job, Node, NodeId};
 
 /// Who decides how an operator is cut.
@@ -46,6 +47,7 @@ type View = (TensorId, SmallVec<[PartId; 8]>);
 pub struct Flow<'a> {
     pub graph: &'a Graph,
     pub job: Job,
+    pub tables: Tables,
     pub shapes: IndexVec<TensorId, Shape>,
     pub elements: IndexVec<TensorId, Element>,
     /// The operator that gives each tensor, and as which output.
@@ -61,6 +63,11 @@ pub struct Flow<'a> {
 impl<'a> Flow<'a> {
     /// Operators for which `is_pinned` holds are planned, whatever role they would have had.
     pub fn new(graph: &'a Graph, job: Job, is_pinned: impl Fn(OperatorId) -> bool) -> Self {
+        Self::with_tables(graph, job, is_pinned, Tables::default())
+    }
+
+    /// A placed table is no root, and its lookups are planned.
+    pub fn with_tables(graph: &'a Graph, job: Job, is_pinned: impl Fn(OperatorId) -> bool, tables: Tables) -> Self {
         let Refinement { shapes, rules } = Refinement::of(graph);
         let elements: IndexVec<TensorId, _> =
             (dtypes(graph, &rules, job).into_iter().zip(gradients(graph, &rules, job)))
@@ -69,6 +76,7 @@ impl<'a> Flow<'a> {
         let mut flow = Self {
             graph,
             job,
+            tables,
             shapes,
             elements,
             producers: index_vec![None; graph.tensors.len()],
@@ -133,7 +141,7 @@ impl<'a> Flow<'a> {
         graph
             .tensors
             .indices()
-            .filter(|&tensor| self.is_parameter(tensor))
+            .filter(|&tensor| self.is_parameter(tensor) && !self.tables.holds(tensor))
             .collect_vec()
             .into_iter()
             .for_each(|tensor| self.add_root(tensor));
@@ -147,7 +155,9 @@ impl<'a> Flow<'a> {
                 self.producers[output] = Some((id, index));
                 is_data[output] = reads_data;
             }
-            let role = if is_pinned(id) {
+            let role = if let Some(role) = self.tables.role(id) {
+                role
+            } else if is_pinned(id) {
                 Role::Planned
             } else if operator.inputs.iter().all(|&input| self.views[input].is_none()) {
                 // What finds a run-time length reads all its input, so it is worth cutting too.

@@ -14,9 +14,10 @@ mod program;
 mod random;
 mod sharding;
 mod staging;
+pub mod tables;
 
 pub use batching::Batching;
-pub use check::{CheckError, check};
+pub use check::{CheckError, check, check_blocks};
 pub use flow::{Flow, Role, Root, Use};
 pub use interpret::{Difference, Reference, Run, RunError, interpret};
 pub use job::{Job, Optimizer, Precision, Software};

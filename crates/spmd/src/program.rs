@@ -5,6 +5,8 @@ use shardwise_graph::{Combine, DType, Graph, OperatorId, TensorId};
 use shardwise_layout::{Axes, Layout, Mesh, Move, Strategy};
 use smallvec::SmallVec;
 
+use crate::tables::TableStep;
+
 index_vec::define_index_type! {
     pub struct BufferId = u32;
 }
@@ -116,6 +118,7 @@ pub enum Action {
     Wait,
     /// Applies the optimizer to a parameter's stored value, gradient and moments.
     Update,
+    Tables(TableStep),
 }
 
 /// In which microbatches a step runs.
@@ -191,6 +194,7 @@ impl Step {
             }
             Action::Halo { operator, .. } => return format!("halo exchange of '{}'", graph.operators[*operator].name),
             Action::Move { kind, .. } => kind.name().to_owned(),
+            Action::Tables(step) => return format!("the tables' step {step:?}"),
             Action::Combine { .. } => "combine".to_owned(),
             other => format!("{other:?}").to_lowercase(),
         };

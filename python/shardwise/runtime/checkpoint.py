@@ -40,25 +40,26 @@ def _chunks(tensor: DTensor) -> dict[torch.Size, Tensor]:
     return {torch.Size(start for start, _ in block): shard[tuple(place for _, place in block)] for block in blocks}
 
 
+def write_items(tensor: Any, name: str, chunks: list[Any]) -> list[Any]:
+    from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+
+    properties = TensorProperties.create_from_tensor(tensor.to_local())
+    described = (TensorWriteData(chunk, properties, tensor.shape) for chunk in chunks)
+    return [WriteItem(MetadataIndex(name, it.chunk.offsets), WriteItemType.SHARD, tensor_data=it) for it in described]
+
+
 @cache
 def save_stretches_as_chunks() -> None:
-    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-    from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+    from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
     def chunk_list(tensor: DTensor) -> list[ChunkStorageMetadata]:
         return [ChunkStorageMetadata(offsets, chunk.shape) for offsets, chunk in _chunks(tensor).items()]
-
-    def write_items(tensor: DTensor, name: str, _: object) -> list[WriteItem]:
-        properties = TensorProperties.create_from_tensor(tensor.to_local())
-        described = (TensorWriteData(chunk, properties, tensor.shape) for chunk in chunk_list(tensor))
-        return [
-            WriteItem(MetadataIndex(name, own.chunk.offsets), WriteItemType.SHARD, tensor_data=own) for own in described
-        ]
 
     def replace(name: str, ours: Callable[..., Any]) -> None:
         usual = getattr(DTensor, name)
         setattr(DTensor, name, lambda tensor, *rest: (ours if _has_stretches(tensor) else usual)(tensor, *rest))
 
     replace("__create_chunk_list__", chunk_list)
-    replace("__create_write_items__", write_items)
+    replace("__create_write_items__", lambda tensor, name, _: write_items(tensor, name, chunk_list(tensor)))
     replace("__get_tensor_shard__", lambda tensor, index: _chunks(tensor)[index.offset])

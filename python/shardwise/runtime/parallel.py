@@ -48,6 +48,7 @@ def parallelize(
     then by `init(model)`. `loss` is the loss function, for a plan that was made with one and read from a file.
     `compile` runs `torch.compile` on the work between collectives.
     """
+    plan.native.check_runs()
     device = world.join(devices(plan), device)
     claim: list[object] = [
         plan.mesh,
@@ -56,6 +57,7 @@ def parallelize(
         plan.operators,
         plan.holdings,
         plan.routes,
+        plan.fields.get("tables"),
         weights is None,
     ]
     with world.together(claim, DIFFERENT_PLANS):

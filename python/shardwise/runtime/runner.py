@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from shardwise import _native, _torch
 from shardwise.capture import Capture, split
@@ -20,7 +19,8 @@ from shardwise.runtime.pipeline import Pipeline, Stage, in_turn
 from shardwise.runtime.region import DTYPES
 from shardwise.runtime.schedule import Frame
 from shardwise.runtime.stages import Stages
-from shardwise.runtime.state import Placed, Slot, whole
+from shardwise.runtime.state import Placed, Sharded, Slot, whole
+from shardwise.runtime.table_shard import PlacedTable
 
 if TYPE_CHECKING:
     from shardwise.planning import Plan
@@ -94,7 +94,8 @@ class Runner:
         state = {name: self._state(name) for name in (*stage.parameters, *stage.buffers)}
         keeps = torch.is_grad_enabled() and bool(stage.trained)
         for name in trained if keeps else ():
-            if self.slots[name].get().grad is None and name not in self.gradient_room:
+            is_sparse = getattr(self.placed[name], "is_sparse", False)
+            if self.slots[name].get().grad is None and name not in self.gradient_room and not is_sparse:
                 self.gradient_room[name] = torch.empty_like(self._state(name))
         # A stage cannot tell whether another draws.
         seed = world.shared_seed() if self.stages.count > 1 or stage.chunks[0].may_draw else 0
@@ -155,7 +156,9 @@ class Runner:
 
     def _deliver(self, name: str, gradient: Tensor) -> None:
         parameter, room = self.slots[name].get(), self.gradient_room.pop(name, None)
-        if parameter.grad is not None and parameter.requires_grad:
+        if isinstance(table := self.placed[name], PlacedTable):
+            table.deliver(parameter, gradient, room)
+        elif parameter.grad is not None and parameter.requires_grad:
             parameter.grad.to_local().add_(gradient)
         elif parameter.requires_grad:
             room = torch.empty_like(parameter.to_local()) if room is None else room
@@ -258,7 +261,7 @@ def install(runner: Runner, elsewhere: Sequence[str]) -> None:
             layout = runner.placed[first]
             for key in (prefix + name for name in slot.names if slot.is_parameter):
                 given = state.get(key)
-                if isinstance(given, Tensor) and not isinstance(given, DTensor) and given.shape == layout.region.whole:
+                if isinstance(given, Tensor) and not isinstance(given, Sharded) and given.shape == layout.region.whole:
                     state[key] = layout.wrap(layout.region.take(given.detach()))
 
     forward.__wrapped__ = module.forward  # type: ignore[attr-defined]

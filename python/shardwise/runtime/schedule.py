@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardwise.runtime import kernels, moves
+from shardwise.runtime import kernels, lookups, moves
 from shardwise.runtime.kernels import Context
 from shardwise.runtime.region import DTYPES, Region, saturated
 from shardwise.runtime.steps import ABSENT, Overlap, Step, without_casts_before_collectives, without_zero_gradients
@@ -169,6 +169,8 @@ class Schedule:
                 return kernels.forward(work["call"], context, inputs, outputs, keeps)
             case "backward":
                 return kernels.backward(work["call"], context, inputs, outputs)
+            case "tables":
+                return Task(lookups.step(work, context), inputs, outputs)
             case "add":
                 return Task(lambda *terms: [reduce(torch.add, terms)], inputs, outputs, is_pure=True)
             case "cast":

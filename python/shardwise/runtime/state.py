@@ -16,8 +16,10 @@ from shardwise.errors import BadInputError
 from shardwise.runtime import checkpoint
 from shardwise.runtime.region import Region
 from shardwise.runtime.stages import Stages
+from shardwise.runtime.table_shard import PlacedTable, TableShard
 
 _REPLACED = "_shardwise_replaced"
+Sharded = DTensor | TableShard
 
 
 class Placed(NamedTuple):
@@ -28,7 +30,10 @@ class Placed(NamedTuple):
     placements: tuple[Placement, ...]
 
     @staticmethod
-    def of(fields: Mapping[str, Any], mesh: DeviceMesh) -> Placed:
+    def of(fields: Mapping[str, Any], mesh: DeviceMesh) -> Any:
+        if fields.get("table"):
+            return PlacedTable(fields, mesh)
+
         def placement(dimension: int, stretches: int) -> Placement:
             return Shard(dimension) if stretches == 1 else _torch.strided_shard(dimension, stretches)
 
@@ -94,7 +99,7 @@ register_optimizer_step_pre_hook(_refuse_replaced)
 
 def whole(value: Any) -> Any:
     """`value` with every DTensor in it put back together. All ranks must call it, and gradients flow through it."""
-    return _torch.mapped(DTensor, DTensor.full_tensor, value)
+    return _torch.mapped(Tensor, lambda own: own.full_tensor() if isinstance(own, Sharded) else own, value)
 
 
 @torch.no_grad()

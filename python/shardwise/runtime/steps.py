@@ -77,6 +77,9 @@ def _without(step: Step, zeros: set[int]) -> Step | None:
         inputs = [ABSENT if own in zeros else own for own in step.inputs]
         arriving = inputs[-1 - len(step.work["call"]["outputs"]) : -1]
         return replace(step, inputs=inputs) if set(arriving) != {ABSENT} else None
+    if step.action == "tables":
+        inputs = [ABSENT if own in zeros else own for own in step.inputs]
+        return replace(step, inputs=inputs) if step.work["step"] == "scatter" and len(places) > 1 else None
     if not places:
         return None
     rest = replace(step, inputs=[step.inputs[at] for at in places])

@@ -129,7 +129,7 @@ def _eager(
             for name, before in buffers.items():
                 state[name].copy_(before)
                 module.get_buffer(name).copy_(before)
-    gradients = {name: gradient for name, gradient in zip(trained, found, strict=False) if gradient is not None}
+    gradients = {name: own.to_dense() for name, own in zip(trained, found, strict=False) if own is not None}
     return Reference({name: own.detach() for name, own in outputs.items()} | updates, seeds, gradients)
 
 
@@ -170,7 +170,8 @@ def compare(
         for name, due in reference.gradients.items():
             if not stored.get(name, {}).get("is_frozen"):
                 region = regions.get(name) or Region.all(tuple(due.shape))
-                found = sum((it[name] for it in terms if name in it), due.new_zeros(region.shape))
+                given = (term.to_dense() for it in terms if (term := it.get(name)) is not None)
+                found = sum(given, due.new_zeros(region.shape))
                 # A gradient that is zero but for rounding, such as a key bias's, has no scale of its own.
                 errors.append((_error(found, region, due, largest / 100), f"the gradient of `{name}`"))
         return errors

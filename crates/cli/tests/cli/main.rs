@@ -8,6 +8,7 @@ mod pipelines;
 mod plan;
 mod searches;
 mod solve;
+mod tables;
 mod verify;
 
 use std::path::Path;

@@ -2,6 +2,7 @@
 
 mod archive;
 mod call;
+mod distinct;
 mod inputs;
 mod lower;
 mod memory;

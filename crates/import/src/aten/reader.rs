@@ -9,6 +9,7 @@ use shardwise_graph::{Source, TensorId};
 use super::{
     Exported, Literals,
     call::{Call, Failure, Value},
+    distinct,
     lower::{self, Lowered},
     memory::{DETACH, Memory, Place},
     opaque,
@@ -107,6 +108,8 @@ impl<'p, 's> Reader<'p, 's> {
             match spec {
                 OutputSpec::UserOutput { arg: Argument::Tensor(tensor) } => {
                     let name = self.exported.notes.outputs.get(returned.len()).unwrap_or(&tensor.name);
+                    let graph = &self.exported.program.graph_module.graph;
+                    ensure!(!varies(self.symbols, graph, &tensor.name), "`{name}`: {}", distinct::ONLY_LOOKUPS);
                     returned.push((name.clone(), self.tensor(&tensor.name)?));
                 }
                 OutputSpec::BufferMutation { arg, buffer_name } => {
@@ -221,16 +224,21 @@ impl<'p, 's> Reader<'p, 's> {
         );
         let arguments = node.inputs.iter().map(|input| Ok((input.name.as_str(), self.value(graph, &input.arg)?)));
         let arguments = arguments.collect::<Result<_>>()?;
-        let types = outputs.iter().map(|name| self.symbols.tensor_type(graph.meta(name)?)).try_collect()?;
         let first = node.inputs.first().and_then(|input| input.arg.tensors().first().copied());
         let strides = || {
             let of = |name| self.symbols.sizes(&graph.meta(name).ok()?.strides);
             of(first?)
         };
         let (builder, memory) = (&mut self.builder, &mut self.memory);
-        let mut call =
-            Call { builder, memory, arguments, types, strides: &strides, seed: self.seed, writes: Vec::new() };
+        let (types, writes) = Default::default();
+        let mut call = Call { builder, memory, arguments, types, strides: &strides, seed: self.seed, writes };
         let (kind, is_in_place) = lower::kind(target);
+        let read = node.inputs.iter().flat_map(|input| input.arg.tensors());
+        let varying = read.map(|name| varies(self.symbols, graph, name)).collect_vec();
+        if let Some(tensors) = distinct::lower(&kind, &mut call, &varying)? {
+            return Ok(tensors.into_iter().map(|it| self.memory.allocate(it, None)).collect());
+        }
+        call.types = outputs.iter().map(|name| self.symbols.tensor_type(graph.meta(name)?)).try_collect()?;
         let tensors = node.inputs.iter().flat_map(|input| input.arg.tensors()).chain(outputs.iter().copied());
         let is_complex = tensors.map(|name| graph.meta(name).is_ok_and(TensorMeta::is_complex)).collect_vec();
         let lowered = match is_complex.contains(&true) {
@@ -323,6 +331,11 @@ impl<'p, 's> Reader<'p, 's> {
         let prefix = self.exported.notes.prefix.as_str();
         name.strip_prefix(prefix).unwrap_or(if Some(name) == prefix.strip_suffix('.') { "" } else { name })
     }
+}
+
+/// Whether a tensor has a size that is known only at run time.
+fn varies<'p>(symbols: &Symbols<'p>, graph: &'p Graph, name: &str) -> bool {
+    graph.meta(name).is_ok_and(|meta| symbols.sizes(&meta.sizes).is_none())
 }
 
 /// Of a node that gives no tensor: whether it is a check, or computes a size that we take from its expression.

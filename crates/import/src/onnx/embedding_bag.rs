@@ -2,34 +2,26 @@
 
 use itertools::Itertools;
 use shardwise_graph::{
-    Op, TensorId,
-    ops::{BagPooling, Bags, Binary, EmbeddingBag, Gather, Range},
+    Op,
+    ops::{BagPooling, Binary, Gather},
 };
 
 use super::{
     proto::Node,
     reader::{Frame, Reader, Value},
 };
-use crate::{builder::Builder, error::Result};
+use crate::{bags::Bag, builder::Builder, error::Result};
 
 /// Beside the pooling, such a loop only counts, slices and collects.
 const BOOKKEEPING: &str = "Add Cast CastLike Constant Equal Expand Gather Identity If Less Reshape SequenceInsert Shape \
                            Size Slice Sub Unsqueeze Concat Greater";
-
-struct Bag {
-    table: TensorId,
-    indices: TensorId,
-    weights: Option<TensorId>,
-    /// Where each bag starts, and then where the last one ends.
-    offsets: TensorId,
-}
 
 impl<'m> Reader<'m> {
     pub fn embedding_bag(&mut self, frame: &Frame<'m>, node: &'m Node) -> Result<Option<Vec<Value>>> {
         let body = nested(node);
         let Some((pooling, pooled)) = pooling(&body) else { return Ok(None) };
         let Some(bag) = operands(&self.builder, frame, &body, pooled) else { return Ok(None) };
-        let bags = emit(&mut self.builder, pooling, &bag)?;
+        let bags = bag.emit(&mut self.builder, pooling, true)?;
         // TorchScript stacks one output. torch.export carries a counter and a sequence of rows, in either order.
         let count = self.builder.scalar(self.builder.dtype(bag.offsets), self.builder.shape(bags)[0] as f64);
         let carried = node.inputs.iter().skip(2).map(|name| frame.value(name)).collect::<Result<Vec<_>>>()?;
@@ -85,30 +77,4 @@ fn operands(builder: &Builder, frame: &Frame, body: &[&Node], pooled: &str) -> O
         Bag { table: outer(table)?, indices: outer(indices)?, weights, offsets }
     };
     (builder.rank(bag.indices) == 1 && matches!(builder.shape(bag.offsets), &[count] if count > 1)).then_some(bag)
-}
-
-fn emit(builder: &mut Builder, pooling: BagPooling, bag: &Bag) -> Result<TensorId> {
-    let (total, count) = (builder.shape(bag.indices)[0], builder.shape(bag.offsets)[0] - 1);
-    let is_fixed = total.is_multiple_of(count) && has_even_offsets(builder, bag.offsets, total, total / count);
-    let shape = if is_fixed { vec![count, total / count] } else { vec![total] };
-    let mut inputs = vec![bag.table, builder.reshape(bag.indices, &*shape)?];
-    inputs.extend((!is_fixed).then_some(bag.offsets));
-    inputs.extend(bag.weights.map(|weights| builder.reshape(weights, shape)).transpose()?);
-    let bags = if is_fixed { Bags::Fixed } else { Bags::Offsets { includes_end: true } };
-    builder.op(EmbeddingBag { pooling, bags }, &inputs)
-}
-
-/// Whether the offsets are known to be the multiples of `size`. The last may lie past the end.
-fn has_even_offsets(builder: &Builder, offsets: TensorId, total: u64, size: u64) -> bool {
-    let (total, size) = (total as f64, size as f64);
-    let are_multiples =
-        |numbers: Vec<f64>| numbers.iter().zip(0..).all(|(&it, bag)| it.min(total) == f64::from(bag) * size);
-    match builder.producer(offsets) {
-        Some((Op::Concat(_), &[starts, end])) => {
-            let is_last = builder.ty(end).elements() == 1 && builder.uniform(end).is_some_and(|end| end >= total);
-            is_last && has_even_offsets(builder, starts, total as u64, size as u64)
-        }
-        Some((&Op::Range(Range { start, step, .. }), _)) => start == 0.0 && step == size,
-        _ => builder.numbers(offsets).is_some_and(are_multiples),
-    }
 }

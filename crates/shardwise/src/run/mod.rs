@@ -10,12 +10,13 @@ mod routes;
 mod shard;
 mod staging;
 mod step;
+mod tables;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
 use shardwise_cost::Machine;
-use shardwise_graph::{Graph, Source};
+use shardwise_graph::{Graph, OperatorId, Source};
 use shardwise_layout::{Layout, Shape};
 use shardwise_spmd::{Flow, Overlap, check, lower};
 
@@ -73,7 +74,7 @@ impl<'a> Rank<'a> {
     /// How each parameter that the plan reads is stored, which never changes with the sizes of a batch. Refuses a graph
     /// that is not the one that was planned, with the first difference.
     pub fn parameters(&self, planned: &Graph) -> Result<BTreeMap<String, Stored>, Error> {
-        let (flow, mut parameters) = (self.flow(planned), BTreeMap::new());
+        let (flow, mut parameters) = (self.flow(planned)?, BTreeMap::new());
         compare::graph(self.plan, &flow, &self.mesh)?;
         for (id, tensor) in planned.tensors.iter_enumerated() {
             let Source::Parameter { trainable } = tensor.source else { continue };
@@ -82,6 +83,7 @@ impl<'a> Rank<'a> {
                 (Placed::new(&shape, &layout, &self.mesh, self.device), flow.elements[id].stored_dtype());
             parameters.insert(tensor.name.clone(), Stored { placed, dtype, is_frozen: !trainable });
         }
+        parameters.extend(tables::stored(&flow, self.device));
         Ok(parameters)
     }
 
@@ -95,7 +97,7 @@ impl<'a> Rank<'a> {
     /// The forward and backward steps for `graph`, which is the planned model at any sizes and in either mode. Of the
     /// inputs in `local`, the rank is given only [its samples](Self::samples).
     pub fn steps(&self, graph: &Graph, local: &[String]) -> Result<Steps, Error> {
-        let (plan, flow) = (self.plan, self.flow(graph));
+        let (plan, flow) = (self.plan, self.flow(graph)?);
         let sharding = carry::sharding(plan, &flow, &self.mesh)?;
         let routes = Routes::new(plan, &flow, Machine::new(&plan.cluster, &self.mesh, self.stages, plan.job.software));
         let overlap = Overlap { bucket_bytes: plan.bucket_bytes, window_bytes: plan.window_bytes };
@@ -104,9 +106,12 @@ impl<'a> Rank<'a> {
         export::steps(self, &flow, &program, local)
     }
 
-    fn flow<'g>(&self, graph: &'g Graph) -> Flow<'g> {
+    fn flow<'g>(&self, graph: &'g Graph) -> Result<Flow<'g>, Error> {
         let is_held = |name: &str| self.plan.holdings.contains_key(&record::output_key(name, 0));
-        Flow::new(graph, self.plan.job, |operator| is_held(&graph.operators[operator].name))
+        let is_planned = |operator: OperatorId| is_held(&graph.operators[operator].name);
+        let flow = Flow::new(graph, self.plan.job, is_planned);
+        let Some(tables) = &self.plan.tables else { return Ok(flow) };
+        Ok(Flow::with_tables(graph, flow.job, is_planned, tables.in_graph(&flow, self.mesh.devices())?))
     }
 
     fn stored(&self, parameter: &str) -> Result<Option<(Shape, Layout)>, Error> {

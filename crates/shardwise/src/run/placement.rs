@@ -16,6 +16,8 @@ pub struct Placed {
     pub region: Region,
     /// For each mesh axis, the dimension that it cuts and the number of stretches.
     pub placements: Vec<Option<(usize, u64)>>,
+    /// For a placed table, which has no placements.
+    pub table: Option<super::tables::Holder>,
 }
 
 /// A parameter between steps.
@@ -52,6 +54,10 @@ impl Placed {
             let to_come = layout.axes_on(part).into_iter().take_while(|&own| own != axis).filter(|&own| own > axis);
             Some((dimension, outer * pieces(to_come.collect_vec())))
         };
-        Self { region: Region::new(shape, layout, mesh, rank), placements: (0..mesh.rank()).map(placement).collect() }
+        Self {
+            region: Region::new(shape, layout, mesh, rank),
+            placements: (0..mesh.rank()).map(placement).collect(),
+            table: None,
+        }
     }
 }

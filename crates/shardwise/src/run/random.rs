@@ -6,6 +6,7 @@ use shardwise_cost::{Machine, Peak};
 
 use crate::search::{Candidate, Found, Search, meshes};
 use crate::space::Pacing;
+use crate::tables::Unplaced;
 use crate::verify::random::RandomPlans;
 use crate::{Cluster, Error, Model, Options, Plan, Recompute, Stages, Timing, describe, prepare};
 
@@ -15,6 +16,9 @@ pub fn random_plan(model: &Model, cluster: &Cluster, options: &Options, seed: u6
     let start = Instant::now();
     let (flow, pinned) = prepare(model, cluster, options)?;
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
+    let placed = Unplaced::new(&search)?.random_flow(seed, seed);
+    let search = placed.as_ref().map(|flow| search.with_tables(flow)).unwrap_or(search);
+    let flow = search.flow;
     search.check_pacing(None)?;
     let stages = Stages { count: options.fixed_stages(cluster).unwrap_or(1), axis: 0 };
     let mesh = options.mesh.clone().unwrap_or_else(|| meshes::with_axes(cluster.devices / stages.count, 1).remove(0));
@@ -25,7 +29,7 @@ pub fn random_plan(model: &Model, cluster: &Cluster, options: &Options, seed: u6
     let stages =
         Stages { axis: if stages.count > 1 { seed as usize % (sharding.mesh.rank() + 1) } else { 0 }, ..stages };
     let machine = Machine::new(cluster, &sharding.mesh, stages, flow.job.software);
-    let (timing, peak) = (Timing::of(&program, &flow, &machine), Peak::of(&program, &flow));
+    let (timing, peak) = (Timing::of(&program, flow, &machine), Peak::of(&program, flow));
     let pacing = Pacing { stages, interleave: (program.chunks / program.stages).into(), microbatches, ..Pacing::PLAIN };
     let chosen = Candidate { sharding, overlap, program, objective: 0, timing, peak, stages, pacing, axis_uses: None };
     let found = Found { chosen, recipe: None, lower_bound: 0, baselines: Vec::new(), meshes: 0 };

@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 use shardwise_graph::{DType, Op};
 use shardwise_spmd::When;
+use shardwise_spmd::tables::TableStep;
 
+use super::tables::Exchange;
 use super::{Cargo, Placed, Region};
 
 /// What one rank does in a step, and what it must know of the other stages.
@@ -122,6 +124,11 @@ pub enum Work {
         dtype: DType,
     },
     Add,
+    Tables {
+        step: TableStep,
+        /// For the steps that no earlier one hands it to.
+        exchange: Option<Exchange>,
+    },
     Emit {
         output: usize,
     },

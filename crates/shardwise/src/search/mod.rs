@@ -119,14 +119,33 @@ impl<'a> Search<'a> {
         Self { has_outside_loss: model.has_outside_loss(), ..self }
     }
 
+    /// The same search with some tables placed.
+    pub fn with_tables<'b>(&self, flow: &'b Flow<'b>) -> Search<'b>
+    where
+        'a: 'b,
+    {
+        Search { has_outside_loss: self.has_outside_loss, ..Search::new(flow, self.pinned, self.cluster, self.options) }
+    }
+
+    /// Whether it must have one stage and one microbatch.
+    fn is_unpaced(&self) -> bool {
+        self.has_outside_loss || !self.flow.tables.is_empty()
+    }
+
+    fn usual(&self) -> Vec<Trial> {
+        let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
+        self.options
+            .progress
+            .map(baselines::recipes(self.cluster, mesh, self.experts()), |recipe| self.price(recipe, false))
+    }
+
+    pub fn baselines(&self) -> Vec<Baseline> {
+        baselines::summarise(&self.usual())
+    }
+
     pub fn run(&self) -> Result<Found, Error> {
         self.check_pacing(self.options.recipe)?;
-        let mesh = self.options.mesh.as_ref().filter(|mesh| mesh.devices() == self.cluster.devices);
-
-        let mut usual = self
-            .options
-            .progress
-            .map(baselines::recipes(self.cluster, mesh, self.experts()), |recipe| self.price(recipe, false));
+        let mut usual = self.usual();
         let mut baselines = baselines::summarise(&usual);
         // The baselines are also candidates, unless the user has ruled them out.
         let is_free = self.options.recipe.is_none() && self.pinned.is_empty();

@@ -82,7 +82,7 @@ impl<'a> Outlines<'a> {
         if let Some(count) = search.options.microbatches {
             return vec![count.get()];
         }
-        if search.has_outside_loss || !search.batching.as_ref().is_ok_and(|batching| batching.cuts_anything()) {
+        if search.is_unpaced() || !search.batching.as_ref().is_ok_and(|batching| batching.cuts_anything()) {
             return vec![1];
         }
         let sizes = divisors(own).into_iter().merge((0..own.ilog2() + 1).map(|power| 1 << power));
@@ -248,7 +248,7 @@ fn expert_groups(search: &Search, pp: u64, tp: u64) -> impl Iterator<Item = u64>
 
 fn families(search: &Search) -> Vec<Vec<Recipe>> {
     let (cluster, fixed) = (search.cluster, search.options.fixed_stages(search.cluster));
-    let most_stages = if search.has_outside_loss { 1 } else { search.segments.layers.len() as u64 };
+    let most_stages = if search.is_unpaced() { 1 } else { search.segments.layers.len() as u64 };
     let positions = search.classes.classes.iter().filter(|class| class.meaning == Meaning::Position);
     let longest = positions.map(|class| class.size).max().unwrap_or(1);
     let stages = divisors(cluster.devices).into_iter().filter(|&pp| fixed.map_or(pp <= most_stages, |own| own == pp));

@@ -35,6 +35,10 @@ impl<'a> Search<'a> {
             _ if self.flow.job.inference => {
                 "an inference pass has one stage and one microbatch: give it all the devices as one mesh".into()
             }
+            _ if !self.flow.tables.is_empty() => {
+                "placed tables need one stage and one microbatch: leave out either those or the options for tables"
+                    .into()
+            }
             _ if self.has_outside_loss => {
                 "stages and microbatches need a model that returns its loss: give it labels, or give loss= a function"
                     .into()
@@ -68,7 +72,7 @@ impl<'a> Search<'a> {
     }
 
     /// Whether the options allow one stage and one microbatch.
-    pub(super) fn may_be_plain(&self) -> bool {
+    pub fn may_be_plain(&self) -> bool {
         self.options.fixed_stages(self.cluster).unwrap_or(1) == 1 && self.options.microbatches.map_or(1, u64::from) == 1
     }
 

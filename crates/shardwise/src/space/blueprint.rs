@@ -68,6 +68,8 @@ pub(super) struct OperatorKind {
     /// The inputs that no one else reads, which the operator therefore holds itself.
     pub held: Vec<(usize, Held)>,
     pub passes_sums: bool,
+    /// Its output comes from a placed table, which is priced apart.
+    pub is_lookup: bool,
     pub pin: Option<Vec<Counts>>,
 }
 
@@ -268,6 +270,7 @@ impl<'a> Draft<'a> {
         };
         OperatorKind {
             node: flow.node_ids[operator],
+            is_lookup: flow.tables.answers(operator),
             pin: self.pinned.operators[operator].clone(),
             factors: refined.cuttable().filter_map(factor).collect(),
             passes_sums: refined.rule.linear && own.clone().filter(can_be_partial).count() > 1,

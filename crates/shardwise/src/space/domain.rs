@@ -7,7 +7,7 @@ use shardwise_cost::Shard;
 use shardwise_graph::Kept;
 use shardwise_layout::{Layout, Layouts, Placement, Strategy};
 use shardwise_solver::Choice;
-use shardwise_spmd::{Element, Flow, Holding, Pass};
+use shardwise_spmd::{Element, Flow, Holding, Pass, tables};
 use smallvec::SmallVec;
 
 use super::Prices;
@@ -44,6 +44,10 @@ impl Domain {
     pub fn new(kind: &Kind, flow: &Flow, prices: &Prices, recipe: Option<&[AxisUse]>, allowed: &Allowed) -> Self {
         let mut domain = Self::default();
         match kind {
+            Kind::Operator(kind) if kind.is_lookup => {
+                let Strategy(row) = tables::strategy(&flow.nodes[kind.node], prices.mesh());
+                domain.add_row(row, vec![Offer { cost: 0, bytes: 0, picks: Picks::new() }], 0, 0);
+            }
             Kind::Operator(kind) => domain.add_strategies(kind, flow, prices, recipe, allowed),
             Kind::Tensor(kind) => domain.add_layouts(kind, flow, prices, recipe, allowed),
         }

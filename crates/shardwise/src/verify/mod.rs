@@ -16,6 +16,7 @@ pub use self::arrays::Arrays;
 use self::budget::Budget;
 use self::random::RandomPlans;
 use crate::search::Search;
+use crate::tables::Unplaced;
 use crate::{Cluster, Error, Mesh, Model, ModelOptions, Options};
 
 /// What to verify with, besides the chosen plan.
@@ -87,23 +88,33 @@ pub fn verify(
     let (graph, (flow, pinned)) = (&model.graph, crate::prepare(&model, cluster, options)?);
 
     let search = Search::new(&flow, &pinned, cluster, options);
+    let tables = Unplaced::new(&search)?;
     let (found, reference) = options.install(|| {
         let reference = || Reference::new(graph, flow.job, shardwise_kernels::sample(graph, trials.seed));
-        rayon::join(|| search.run(), reference)
+        rayon::join(|| tables.solve(), reference)
     })?;
-    let found = found?;
-    crate::problem_file::emit(&search, &found)?;
+    let (placed, found) = found?;
+    let chosen_flow = placed.as_ref().unwrap_or(&flow);
+    crate::problem_file::emit(&search.with_tables(chosen_flow), &found)?;
     let (chosen, reference) = (found.chosen, reference.map_err(|error| Error::Verify(error.to_string()))?);
     let (numbers, not_numbers) = count_numbers(graph, &reference)?;
 
     let plans = RandomPlans::new(&search, &chosen.sharding.mesh, trials.seed);
-    let (chosen, outputs) = judge(&chosen.program, &flow, &reference);
+    let with_tables = |number: u64| {
+        let seed = trials.seed.wrapping_mul(trials.random).wrapping_add(number);
+        let flow = tables.random_flow(number, seed)?;
+        let recomputes = !flow.job.inference && number % 3 == 2;
+        let drawn = RandomPlans::new(&search.with_tables(&flow), &chosen.sharding.mesh, seed).first(1, 1, recomputes);
+        Some(judge(&drawn.2, &flow, &reference).0)
+    };
+    let with_tables = (0..trials.random).filter(|_| chosen.program.stages == 1).filter_map(with_tables).collect_vec();
+    let (chosen, outputs) = judge(&chosen.program, chosen_flow, &reference);
     let random = options.install(|| {
         let judge_all = |programs: &[Program]| -> Vec<_> {
             programs.par_iter().with_max_len(1).map(|program| judge(program, &flow, &reference).0).collect()
         };
         let batch = |programs: Vec<Program>| programs.chunks(budget.runs_at_once).flat_map(judge_all).collect_vec();
-        plans.batches(trials.random).flat_map(batch).collect()
+        plans.batches(trials.random - with_tables.len() as u64).flat_map(batch).chain(with_tables).collect()
     })?;
 
     let missing = graph.tensors.iter().filter(|tensor| tensor.source != Source::Computed && tensor.values.is_none());

@@ -7,6 +7,7 @@
 mod calls;
 mod halo;
 mod moves;
+mod tables;
 mod terms;
 mod turns;
 
@@ -16,8 +17,10 @@ use shardwise_graph::{OperatorId, Source, TensorId};
 use shardwise_layout::{Layout, Placement, Strategy};
 
 use self::calls::Statistic;
+pub use self::tables::check_blocks;
 use self::terms::Terms;
 use self::turns::Validity;
+use crate::tables::TableStep;
 use crate::{Action, Buffer, BufferId, Content, Flow, Pass, Program, Step};
 
 /// Why a program does not compute what its graph does.
@@ -70,6 +73,12 @@ enum Fact {
     Statistic(Statistic),
     /// An operator's first input, or that input's gradient, with its halo.
     Widened(Pass),
+    /// What this step of the placed tables wrote.
+    Parcels(TableStep),
+    /// A placed table's gradient, or one device's term of it.
+    TableGradient {
+        is_term: bool,
+    },
 }
 
 struct Checker<'a> {
@@ -172,6 +181,7 @@ impl<'a> Checker<'a> {
             (Action::Add, addends @ [_, _], &[sum]) | (Action::Pool, addends, &[sum]) => self.add(addends, sum),
             (Action::Emit, &[input], []) => self.emit(input),
             (Action::Seed, [], &[output]) => self.seed(output),
+            (&Action::Tables(step), inputs, outputs) => self.table_step(step, inputs, outputs),
             (Action::Wait, _, []) => Ok(()),
             (Action::Update, &[value, gradient, moments], []) => self.update(value, gradient, moments),
             (_, inputs, outputs) => Err(format!("it cannot read {} buffers and write {}", inputs.len(), outputs.len())),

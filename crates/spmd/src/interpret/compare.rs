@@ -98,6 +98,14 @@ impl Machine<'_> {
         Ok(())
     }
 
+    /// Compares a device's gradient of its block of a placed table.
+    pub(super) fn compare_block(&mut self, device: usize, got: &Values, due: &Values, content: Content) -> Stepped {
+        let blame = |cause| format!("in {}, device {device} has {cause}", content.describe(self.flow.graph));
+        let size = typical(due).max(LEAST_SIZE * self.reference.gradient_scale);
+        self.run.largest_error = self.run.largest_error.max(largest_error(got, due, size).map_err(blame)?);
+        Ok(())
+    }
+
     /// Compares what a call wrote, once its partial sums are finished.
     pub(super) fn compare_call(&mut self, operator: OperatorId, pass: Pass, written: &[BufferId]) -> Stepped {
         let reference = self.reference;

@@ -12,6 +12,7 @@ mod lengths;
 mod reference;
 mod routing;
 mod shards;
+mod tables;
 
 use std::sync::Arc;
 
@@ -57,6 +58,7 @@ struct Machine<'a> {
     compares_operators: bool,
     buffers: IndexVec<BufferId, Option<Shards>>,
     by_products: FxHashMap<BufferId, Arc<Recollection>>,
+    parcels: FxHashMap<BufferId, tables::Parcels>,
     /// The outputs that were emitted and the parameters that were updated.
     delivered: IndexVec<TensorId, bool>,
     run: Run,
@@ -71,6 +73,7 @@ impl<'a> Machine<'a> {
             compares_operators,
             buffers: index_vec![None; program.buffers.len()],
             by_products: FxHashMap::default(),
+            parcels: FxHashMap::default(),
             delivered: index_vec![false; flow.graph.tensors.len()],
             run: Run { outputs: Vec::new(), largest_error: 0.0, difference: None },
         }
@@ -166,6 +169,7 @@ impl<'a> Machine<'a> {
             }
             (Action::Emit, &[input], []) => return self.emit(input),
             (Action::Update, &[value, gradient, _], []) => return self.update(value, gradient),
+            (&Action::Tables(own), inputs, outputs) => self.table_step(own, inputs, outputs)?,
             (Action::Wait, ..) => Vec::new(),
             _ => return Err("it has the wrong number of buffers".to_owned()),
         };

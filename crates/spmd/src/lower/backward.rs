@@ -29,6 +29,9 @@ impl Lowering<'_> {
     }
 
     fn differentiate(&mut self, operator: OperatorId) {
+        if self.flow.tables.answers(operator) {
+            return self.return_gradients();
+        }
         self.recall(operator);
         self.out.serves = operator;
         let (node, own, strategy) =

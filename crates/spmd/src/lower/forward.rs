@@ -20,6 +20,9 @@ impl Lowering<'_> {
     /// Runs a planned operator forward.
     pub(super) fn compute(&mut self, operator: OperatorId) {
         self.out.serves = operator;
+        if self.flow.tables.answers(operator) {
+            return self.assemble_lookups();
+        }
         let (strategy, own) = (self.strategy(operator), &self.flow.graph.operators[operator]);
         let inputs = (0..own.inputs.len()).map(|input| self.input(operator, input)).collect();
         for (&tensor, buffer) in own.outputs.iter().zip(self.run(operator, strategy, inputs)) {
@@ -44,7 +47,7 @@ impl Lowering<'_> {
         widened
     }
 
-    fn value(&mut self, tensor: TensorId, layout: &Layout) -> BufferId {
+    pub(super) fn value(&mut self, tensor: TensorId, layout: &Layout) -> BufferId {
         let Some((root, parts)) = self.flow.root_of(tensor) else { return self.demand(tensor, layout) };
         let held = self.held(root);
         let routed = self.route(root, held, &layout.renumber(|part| parts[usize::from(part)]));

@@ -7,6 +7,7 @@ mod overlap;
 mod parameters;
 mod recompute;
 mod stages;
+mod tables;
 
 use index_vec::{IndexVec, index_vec};
 
@@ -43,8 +44,10 @@ pub fn lower(
         set_aside: Vec::new(),
         fetches: Vec::new(),
         flushes: Vec::new(),
+        underway: Default::default(),
     };
     let chunks = stages::chunks(flow, &sharding.staging);
+    lowering.ask_tables();
     lowering.forward(&chunks[0]);
     for chunk in &chunks[1..] {
         lowering.send_values(chunk);
@@ -55,7 +58,9 @@ pub fn lower(
         lowering.backward(chunk);
         lowering.send_gradients(chunk);
     }
+    lowering.accumulate_tables();
     lowering.out.phase = Phase::Optimizer;
+    lowering.update_tables();
     lowering.update_parameters();
     let Lowering { out, fetches, flushes, .. } = lowering;
     overlap.schedule(out.finish(), fetches, flushes)
@@ -90,6 +95,7 @@ struct Lowering<'a> {
     /// The steps that bring parameters in and take their gradients out, which are scheduled last.
     fetches: Vec<Chain>,
     flushes: Vec<Chain>,
+    underway: tables::Underway,
 }
 
 impl<'a> Lowering<'a> {

@@ -11,3 +11,4 @@ mod models;
 mod staging;
 #[path = "../../../kernels/tests/kernels/table.rs"]
 mod table;
+mod tables;

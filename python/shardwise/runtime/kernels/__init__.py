@@ -63,7 +63,10 @@ def _kernel(call: Call, keeps: bool) -> tuple[Kernel, bool]:
     if call.group is None and not any(output.region.elements for output in call.outputs):
         nothing = Kernel(lambda *_: list(map(call.zeros, call.outputs)), lambda *_: [None] * len(call.inputs))
         return nothing, True
-    kernel, is_pure = KERNELS[call.kind](call), call.group is None and not may_draw(call.fields)
+    kernel, is_pure = (
+        KERNELS[call.kind](call),
+        call.group is None and call.kind != "Unique" and not may_draw(call.fields),
+    )
     if kernel.backward is None and keeps:
         return taped(kernel, call), False
     if prepare := kernel.prepare:

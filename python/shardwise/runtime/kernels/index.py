@@ -96,6 +96,17 @@ def gather_elements(call: Call) -> Kernel:
     return Kernel(forward)
 
 
+@kernel("Unique")
+def unique(call: Call) -> Kernel:
+    """The importer lets only a lookup read the values, so zeros can fill them up to their bound."""
+
+    def forward(ids: Tensor) -> list[Tensor | None]:
+        distinct, inverse = ids.flatten().unique(return_inverse=True)
+        return [functional.pad(distinct, (0, ids.numel() - len(distinct))), None, inverse, None]
+
+    return Kernel(forward)
+
+
 @kernel("OneHot")
 def one_hot(call: Call) -> Kernel:
     def forward(indices: Tensor) -> Tensor:

@@ -4,13 +4,14 @@ use itertools::Itertools;
 use shardwise_graph::{
     DType, TensorId,
     ops::{
-        BagPooling, Bags, Binary, Concat, EmbeddingBag, Gather, GatherElements, GatherNd, OneHot, ScatterElements,
-        ScatterNd, Unary, Update, Where, broadcast_shapes,
+        BagPooling, Binary, Concat, Gather, GatherElements, GatherNd, OneHot, ScatterElements, ScatterNd, Unary,
+        Update, Where, broadcast_shapes,
     },
 };
 
 use super::Lowering;
 use crate::aten::call::{Call, Failure, Outcome, Value, given, only_if};
+use crate::bags::Bag;
 
 pub fn find(kind: &str) -> Option<Lowering> {
     Some(match kind {
@@ -56,9 +57,14 @@ fn embedding(call: &mut Call) -> Outcome {
 fn embedding_bag(call: &mut Call) -> Outcome {
     only_if(!call.flag("scale_grad_by_freq", false) && call.int("padding_idx", -1) < 0)?;
     let pooling = *given([BagPooling::Sum, BagPooling::Mean, BagPooling::Max].get(call.int("mode", 0) as usize))?;
-    let bags = Bags::Offsets { includes_end: call.flag("include_last_offset", false) };
-    let inputs = ["weight", "indices", "offsets", "per_sample_weights"].map(|name| call.optional(name));
-    call.op(EmbeddingBag { pooling, bags }, &inputs.into_iter().flatten().collect_vec())
+    let includes_end = call.flag("include_last_offset", false);
+    let bag = Bag {
+        table: call.tensor("weight")?,
+        indices: call.tensor("indices")?,
+        weights: call.optional("per_sample_weights"),
+        offsets: call.tensor("offsets")?,
+    };
+    bag.emit(call.builder, pooling, includes_end).map_err(Failure::Refused)
 }
 
 /// The dimensions that are indexed, their integer indices, and the shape that those broadcast to.

@@ -13,7 +13,7 @@ use shardwise_spmd::{self as spmd, Action, BufferId, Content, Flow, Pass, Phase,
 use self::microbatches::Varies;
 use super::carry::{recut, same_part};
 use super::placement::nearest;
-use super::{Cargo, Home, Output, Placed, Rank, Region, Step, Steps, Work};
+use super::{Cargo, Home, Output, Placed, Rank, Region, Step, Steps, Work, tables};
 use crate::Error;
 
 /// Tensors in a message start at a multiple of this many bytes, as an allocator would place them.
@@ -241,6 +241,7 @@ impl<'a> Export<'a> {
                 self.push(work, self.ids(&[term]), self.ids(&[total]));
             }),
             Action::Send => self.send(step.inputs[0], step.outputs[0]),
+            &Action::Tables(own) => self.push(tables::work(own, flow, &program.mesh, self.rank), inputs, outputs),
             Action::Add => self.push(Work::Add, inputs, outputs),
             Action::Wait => self.push(Work::Wait, inputs, outputs),
             Action::Emit => {
