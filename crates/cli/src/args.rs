@@ -257,11 +257,15 @@ fn positive(text: &str) -> Option<f64> {
 fn tokens(text: &str) -> Result<f64, &'static str> {
     let (text, units) = (text.trim().to_lowercase(), [('k', 1e3), ('m', 1e6), ('b', 1e9), ('g', 1e9), ('t', 1e12)]);
     let scaled = units.iter().find_map(|&(unit, size)| Some((text.strip_suffix(unit)?, size)));
-    let (number, size) = scaled.unwrap_or((&text, 1.0));
+    // Before a unit, a comma may be a decimal point.
+    let plain =
+        if text.split(',').skip(1).all(|group| group.len() == 3) { text.replace(',', "") } else { text.clone() };
+    let (number, size) = scaled.unwrap_or((&plain, 1.0));
     positive(number).map(|own| own * size).ok_or("give a positive number, such as 15T, 300B or 3e11")
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {
+    let text = ["/h", "/hr", "/hour"].iter().find_map(|per| text.trim().strip_suffix(per)).unwrap_or(text);
     positive(text.trim().trim_matches(['$', '€', '£', '¥']))
         .ok_or("give a positive amount for one device and hour, such as 2.50")
 }

@@ -72,6 +72,7 @@ fn prediction(plan: &Plan) -> String {
     );
     let rows = [
         ("step time", step),
+        ("floor", format!("{} if compute alone took time and were shared evenly", seconds(predicted.floor_seconds))),
         ("throughput", rates.chain([format!("MFU {:.1}%", 100.0 * predicted.mfu)]).join(", ")),
         ("peak memory", format!("{} of {} on each device", bytes(predicted.peak_bytes), bytes(predicted.limit_bytes))),
         ("", memory_by_kind(&predicted.memory)),
@@ -176,7 +177,7 @@ fn conflict(Conflict { kind, pins: [first, second], operators }: &Conflict) -> S
 
 fn notes(plan: &Plan) -> String {
     let search = &plan.search;
-    let gap = search.objective.saturating_sub(search.lower_bound) as f64 / search.objective.max(1) as f64;
+    let gap = search.objective.saturating_sub(search.lower_bound) as f64 / search.lower_bound.max(1) as f64;
     let (how, within) = match search.method {
         Method::Exact => ("", "on this mesh"),
         Method::Recursive => (" recursively", "on this mesh"),
@@ -185,6 +186,7 @@ fn notes(plan: &Plan) -> String {
     let within = if plan.recipe.is_some() { "for this recipe" } else { within };
     let quality = match gap {
         0.0 => format!("its objective is the least possible {within}"),
+        _ if search.lower_bound == 0 => "it is the leanest plan found, and nothing is known of faster ones".to_owned(),
         _ => format!("its objective is within {:.2}% of the least possible {within}", (1e4 * gap).ceil() / 100.0),
     };
     let time = seconds(search.seconds);
@@ -198,6 +200,9 @@ fn notes(plan: &Plan) -> String {
         Some(_) => format!("{searched}, and found nothing that simulates faster than this baseline.\n"),
         None => format!("{searched}; {quality}.\n"),
     };
+    text.extend(search.unsqueezed.iter().map(|own| {
+ format!("To fit, it gathers more often or cuts otherwise within the recipe. With memory to spare it takes {} and needs {}.\n", seconds(own.step_seconds), bytes(own.peak_bytes))
+}));
     text.extend(search.conflicts.iter().map(|own| plain(&conflict(own)) + "\n"));
     if !plan.without_rule.is_empty() {
         let lacking = plan.operators.iter().filter(|operator| plan.without_rule.contains(&operator.name));

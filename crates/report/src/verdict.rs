@@ -10,7 +10,8 @@ const SHOWN: usize = 3;
 
 pub fn verdict(verdict: &Verdict) -> String {
     let Verdict { model, chosen, random, .. } = verdict;
-    let mut lines = vec![format!("{model} on {}", counted(chosen.mesh.devices() as usize, "device"))];
+    let mut lines =
+        vec![format!("{model} on {}", counted(chosen.mesh.devices() as usize * chosen.stages as usize, "device"))];
     let mut line = |label: &str, text: String| lines.extend((!text.is_empty()).then(|| format!("  {label:<14}{text}")));
 
     let sizes = verdict.sizes.iter().map(|(name, size)| format!("{name}={size}")).join(", ");
@@ -24,7 +25,7 @@ pub fn verdict(verdict: &Verdict) -> String {
     if verdict.not_numbers > 0 {
         line("warning", format!("{} of them are NaN in the uncut model too, and prove nothing", verdict.not_numbers));
     }
-    line("chosen plan", result(std::slice::from_ref(chosen)));
+    line("chosen plan", result(std::slice::from_ref(chosen)) + &pace(chosen));
     if !random.is_empty() {
         line("random plans", result(random));
     }
@@ -32,7 +33,7 @@ pub fn verdict(verdict: &Verdict) -> String {
     let numbered = random.iter().zip(1..).map(|(outcome, number)| (format!("Random plan {number}"), outcome));
     let all = [("The chosen plan".to_owned(), chosen)].into_iter().chain(numbered);
     for (name, outcome) in all.filter(|(_, outcome)| !outcome.faults.is_empty()).take(SHOWN) {
-        lines.push(format!("\n{name}, on the mesh {}, is wrong:", outcome.mesh));
+        lines.push(format!("\n{name}, on the mesh {}{}, is wrong:", outcome.mesh, pace(outcome)));
         lines.extend(outcome.faults.iter().flat_map(|fault| fault.lines()).map(|fault| format!("  {fault}")));
     }
     lines.push(match verdict.holds() {
@@ -56,4 +57,9 @@ fn result(outcomes: &[Outcome]) -> String {
         (all, 0) => format!("all {all} agree on {meshes}, largest error {error:.0e}"),
         (all, wrong) => format!("{wrong} of {all} differ"),
     }
+}
+
+fn pace(outcome: &Outcome) -> String {
+    let counts = [(outcome.stages.into(), "stages"), (outcome.microbatches, "microbatches")];
+    counts.iter().filter(|&&(count, _)| count > 1).map(|(count, what)| format!(", in {count} {what}")).join("")
 }

@@ -75,6 +75,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
             objective: chosen.objective,
             lower_bound: found.lower_bound,
             meshes: found.meshes,
+            unsqueezed: found.unsqueezed.clone(),
             seconds: start.elapsed().as_secs_f64(),
         },
     };

@@ -152,6 +152,9 @@ pub struct SearchFacts {
     pub meshes: usize,
     /// Wall time after the model was read.
     pub seconds: f64,
+    /// The recipe that was asked for as it is with memory to spare, if it had to give up speed to fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsqueezed: Option<Baseline>,
     /// Only the propagate search looks for them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conflicts: Vec<Conflict>,

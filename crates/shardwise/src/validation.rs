@@ -8,6 +8,7 @@ use crate::{Cluster, Optimizer, Precision, Software};
 
 /// The smallest model among the runs has a few more.
 const LEAST_PARAMETERS: u64 = 100_000_000;
+const SHORTEST_SEQUENCE: u64 = 512;
 
 /// For some software on the devices whose names start so: the runs, and the mean error of their predicted step times.
 /// The accuracy benchmark fails when these are not what it finds.
@@ -23,7 +24,10 @@ pub const VALIDATED: [(Software, &str, Validation); 6] = [
 /// All the runs train every weight of a dense decoder with Adam, in 16 bits.
 pub(crate) fn of(flow: &Flow, cluster: &Cluster) -> Option<Validation> {
     let (graph, job) = (flow.graph, flow.job);
-    let is_causal = |own: &Operator| matches!(own.op, Op::Attention(it) if it.causal || it.masks_are_causal);
+    let is_causal = |own: &Operator| {
+        let queries = || graph.tensors[own.inputs[0]].ty.shape.iter().rev().nth(1).copied();
+        matches!(own.op, Op::Attention(it) if it.causal || it.masks_are_causal) && queries() >= Some(SHORTEST_SEQUENCE)
+    };
     let is_usual = |id| match &graph.operators[id] {
         own if is_causal(own) => true,
         Operator { op: Op::MatMul(_) | Op::Gemm(_), .. } => true,

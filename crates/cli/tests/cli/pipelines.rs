@@ -17,13 +17,18 @@ fn pipelines_compute_the_uncut_models_numbers() {
         let sizes = "--dim batch=7 --dim seq=8 --loss cross-entropy";
         let outcome =
             shardwise(&format!("verify testdata/models/tiny/{model}.onnx {sizes} --cluster h100:4 --recipe {recipe}"));
-        assert_eq!(outcome.status, 0, "{model} {recipe}: {}{}", outcome.out, outcome.error);
+        assert!(
+            outcome.status == 0 && outcome.out.contains("on 4 devices") && outcome.out.contains("microbatches"),
+            "{model} {recipe}: {}{}",
+            outcome.out,
+            outcome.error
+        );
     }
 }
 
 #[test]
 fn a_sweep_keeps_the_counts_that_do_not_fit_and_gives_days_and_money() {
-    let sweep = format!("{JOB} --cluster h100:8,1,4 --memory 12GiB --tokens 1.5T --price $2.50");
+    let sweep = format!("{JOB} --cluster h100:8,1,4 --memory 12GiB --tokens 1,500,000,000,000 --price $2.50/hr");
     let rows: Vec<Value> = serde_json::from_str(&shardwise(&format!("{sweep} --json")).out).unwrap();
     assert_eq!(
         Vec::from_iter(rows.iter().map(|row| (row["devices"].as_u64().unwrap(), row["plan"].is_null()))),
@@ -60,9 +65,10 @@ fn what_cannot_be_is_refused_with_its_cause() {
         ("--cluster h100:1,024", "'1,024' is not a device count"),
         ("--cluster h100:8,16 -o plan.json", "give one device count"),
         ("--cluster h100:8 --price 2", "--tokens"),
-        ("--cluster h100:8 --tokens 15,000", "such as 15T"),
+        ("--cluster h100:8 --tokens 1,5T", "such as 15T"),
         ("--cluster h100:8 --stages 3", "cannot make 3 equal stages"),
         ("--cluster h100:8 --stages 2 --mesh 8", "the devices of one stage"),
+        ("--cluster h100:8 --stages 2 --pin *.up_proj=[[8,1,1],[1,1]]", "a mesh of 4 devices"),
         ("--cluster h100:8 --microbatches 65", "has 64 samples"),
         ("--cluster h100:64 --recipe pp=64", "chunks, not 64"),
         ("--cluster h100:8 --recipe dp=8,interleave=2", "add pp"),

@@ -32,6 +32,6 @@ pub fn random_plan(model: &Model, cluster: &Cluster, options: &Options, seed: u6
     let (timing, peak) = (Timing::of(&program, flow, &machine), Peak::of(&program, flow));
     let pacing = Pacing { stages, interleave: (program.chunks / program.stages).into(), microbatches, ..Pacing::PLAIN };
     let chosen = Candidate { sharding, overlap, program, objective: 0, timing, peak, stages, pacing, axis_uses: None };
-    let found = Found { chosen, recipe: None, lower_bound: 0, baselines: Vec::new(), meshes: 0 };
+    let found = Found { chosen, recipe: None, lower_bound: 0, baselines: Vec::new(), unsqueezed: None, meshes: 0 };
     Ok(describe::plan(model, &search, &found, start))
 }

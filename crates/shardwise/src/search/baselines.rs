@@ -39,6 +39,12 @@ pub(super) fn best<'t>(trials: impl IntoIterator<Item = &'t Trial>) -> Option<Ba
     trials.into_iter().filter_map(line).min_by_key(merit)
 }
 
+/// A recipe as it is with memory to spare, if it had to give up speed to fit.
+pub(super) fn unsqueezed(trial: &Trial) -> Option<Baseline> {
+    let (own, recipe) = (trial.fit.too_large.as_ref()?, trial.recipe?.to_string());
+    Some(Baseline { recipe, fits: false, step_seconds: own.timing.step_seconds, peak_bytes: own.peak.bytes })
+}
+
 fn line(trial: &Trial) -> Option<Baseline> {
     let (recipe, candidate) = (trial.recipe?, trial.fit.best.as_ref().or(trial.fit.too_large.as_ref())?);
     let (fits, step_seconds, peak_bytes) =

@@ -15,6 +15,7 @@ mod staged;
 mod stager;
 #[cfg(test)]
 mod tests;
+mod written;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -35,7 +36,7 @@ use crate::pinned::Pinned;
 use crate::plan_file::Baseline;
 use crate::segments::Segments;
 use crate::space::{Blueprint, MOST_AXES, Space};
-use crate::{Error, Method, Model, Objective, Options, Recipe, Recompute, describe};
+use crate::{Error, Method, Model, Objective, Options, Recipe, describe};
 
 /// How many meshes of three axes are solved: those whose coarser meshes did best.
 const FINE_MESHES: usize = 12;
@@ -78,6 +79,7 @@ pub(crate) struct Found {
     /// For the objective on the chosen mesh, within that recipe.
     pub lower_bound: u64,
     pub baselines: Vec<Baseline>,
+    pub unsqueezed: Option<Baseline>,
     pub meshes: usize,
 }
 
@@ -158,9 +160,11 @@ impl<'a> Search<'a> {
         if self.options.recipe.is_none() {
             trials.extend(self.spare_the_host(trials.iter().chain(&usual)));
             let staged = staged::run(self, trials.iter().chain(&usual));
-            let recipes = self.options.progress.map(staged.recipes, |recipe| self.price_to_fit(recipe));
+            let recipes = staged.recipes;
             baselines.extend(baselines::best(&recipes).filter(|best| {
-                best.fits && baselines.iter().all(|own| !own.fits || best.step_seconds < own.step_seconds)
+                best.fits
+                    && (!self.may_be_plain()
+                        || baselines.iter().all(|own| !own.fits || best.step_seconds < own.step_seconds))
             }));
             usual.extend(recipes.into_iter().filter(|_| is_free));
             meshes += staged.trials.len();
@@ -169,8 +173,9 @@ impl<'a> Search<'a> {
         if best_objective(trials.iter().chain(&usual)).is_none() {
             trials = vec![self.leanest(&trials)?];
         }
+        let unsqueezed = trials.first().and_then(baselines::unsqueezed);
         let (chosen, recipe, lower_bound) = self.choose(trials, usual);
-        Ok(Found { chosen, recipe, lower_bound, baselines, meshes })
+        Ok(Found { chosen, recipe, lower_bound, baselines, unsqueezed, meshes })
     }
 
     /// The plans of one stage and one microbatch that recompute nothing, and on how many meshes they were looked for.
@@ -280,16 +285,6 @@ impl<'a> Search<'a> {
         self.under(recipe, with_pins, |space| Trial::new(space, Some(recipe), Fit::find(space, self.limit, u64::MAX)))
     }
 
-    /// With more recomputation, if that is what it takes.
-    fn price_to_fit(&self, recipe: Recipe) -> Trial {
-        let trial = self.price(recipe, false);
-        let more = Recompute::ALL
-            .into_iter()
-            .find(|&own| own > recipe.recompute && self.options.recompute.is_none_or(|most| most == Recompute::Full));
-        more.filter(|_| trial.fit.best.is_none())
-            .map_or(trial, |recompute| self.price_to_fit(Recipe { recompute, ..recipe }))
-    }
-
     fn solve(&self, mesh: &Mesh, cutoff: u64) -> Trial {
         let space = self.space(mesh, true);
         let fit =
@@ -340,16 +335,20 @@ impl<'a> Search<'a> {
                 conflicts::without_mesh(self.flow, &self.options.pins, &self.allowed_meshes()).iter().join(" and "),
                 match trials {
                     [only] => format!("the mesh {}", only.mesh),
-                    _ => format!("a mesh of {} devices with up to {MOST_AXES} axes", self.cluster.devices),
+                    _ => format!("a mesh of {} devices with up to {MOST_AXES} axes", self.stage_devices()),
                 }
             )),
         })
     }
 
+    fn stage_devices(&self) -> u64 {
+        self.cluster.devices / self.options.fixed_stages(self.cluster).unwrap_or(1)
+    }
+
     fn allowed_meshes(&self) -> Vec<Mesh> {
         match self.options.mesh.clone().or(self.options.recipe.map(|recipe| recipe.mesh())) {
             Some(mesh) => vec![mesh],
-            None => (1..=MOST_AXES).flat_map(|axes| meshes::with_axes(self.cluster.devices, axes)).collect(),
+            None => (1..=MOST_AXES).flat_map(|axes| meshes::with_axes(self.stage_devices(), axes)).collect(),
         }
     }
 }

@@ -45,7 +45,7 @@ pub(super) struct Outlines<'a> {
     /// The share of that in operators without products.
     light: f64,
     /// From no recomputation to all that is allowed.
-    pub reliefs: Vec<Relief>,
+    reliefs: Vec<Relief>,
     /// With the smallest cut of the sequence first, for each number of stages and size of tensor and expert parallel.
     pub families: Vec<Vec<Recipe>>,
 }
@@ -144,7 +144,10 @@ impl<'a> Outlines<'a> {
     /// The best of these pacings, with as much recomputation as pays.
     pub fn best(&self, search: &Search, recipe: Recipe, pacings: &[Pacing]) -> Option<Outline> {
         let space = free_space(search, recipe, Pacing { relief: Relief::NONE, ..pacings[0] });
-        let all = iproduct!(pacings, &self.reliefs).map(|(&pacing, &relief)| Pacing { relief, ..pacing });
+        // The plain search has had one stage and one microbatch with nothing recomputed.
+        let is_plain = pacings[0].stages.count == 1 && pacings[0].microbatches == 1;
+        let all = iproduct!(pacings, &self.reliefs[usize::from(is_plain)..])
+            .map(|(&pacing, &relief)| Pacing { relief, ..pacing });
         let (estimate, pacing) = self.cheapest(&space, all, |pacing| self.imbalance(pacing))?;
         Some(Outline { recipe, pacing, estimate })
     }
@@ -216,8 +219,7 @@ impl<'a> Outlines<'a> {
 /// the simulator rejects a plan that is too large but nothing finds one that was ruled out.
 pub(super) fn room(space: &Space, limit: u64) -> Option<u64> {
     let short_lived = space.has_plans().then(|| space.least_scratch() / 2)?;
-    let buffers = space.prices.overlap.window_bytes.min(limit / 64);
-    limit.checked_sub(short_lived.saturating_add(buffers))
+    limit.checked_sub(short_lived)
 }
 
 pub(super) fn free_space<'s>(search: &'s Search, recipe: Recipe, pacing: Pacing) -> Space<'s> {

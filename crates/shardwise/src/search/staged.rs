@@ -1,15 +1,15 @@
 //! The search over microbatches, recomputation and pipelines: outlines are ranked, and the best are solved in full,
 //! given their boundaries and simulated.
 
-use itertools::{Itertools, iproduct};
+use itertools::Itertools;
 use rayon::prelude::*;
 
 use shardwise_layout::divisors;
 use shardwise_solver::{Limits, Solver};
 
 use super::outlines::{Outline, Outlines, free_space, room};
-use super::stager::{INTERLEAVES, Stager, per_chunk};
-use super::{Candidate, Fit, Search, Trial, WORTH_A_SCHEDULE, WORTH_AN_AXIS};
+use super::stager::Stager;
+use super::{Candidate, Fit, Search, Trial, WORTH_A_SCHEDULE, WORTH_AN_AXIS, written};
 use crate::recompute::{Relief, recomputed};
 use crate::space::{Pacing, Space};
 use crate::{Method, Recipe, Recompute};
@@ -19,102 +19,101 @@ const FINALISTS: usize = 8;
 const DOUBT: f64 = 0.08;
 /// Estimates err alike for one number of stages, so no more finalists than this share it.
 const ALIKE: usize = 4;
-/// How many of the best outlines are also tried as plain recipes, and how many of those, with and without stages, are priced.
-const RECIPE_OUTLINES: usize = 40;
-const RECIPES: usize = 2;
 /// How many outlines are searched for the least memory when nothing fits.
 const LEAN_OUTLINES: usize = 2;
 
 /// How often the solver's limit is lowered when no staging fits.
 const ROUNDS: usize = 4;
-/// The winner is solved again with these shares of the memory that its layouts spend on speed, which leaves less to recompute.
-const THRIFTS: [f64; 2] = [0.6, 0.15];
+/// The winner's layouts are solved again with these multiples of the memory that they spent on speed. Recomputation makes
+/// up the difference.
+const THRIFTS: [f64; 2] = [0.3, 1.6];
 
 #[derive(Default)]
 pub(super) struct Staged {
     pub trials: Vec<Trial>,
     /// The most promising layouts that people could have written.
-    pub recipes: Vec<Recipe>,
+    pub recipes: Vec<Trial>,
 }
 
 pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + Clone) -> Staged {
-    let fastest = |pick: fn(&Fit) -> &Option<Candidate>| {
-        plain
-            .clone()
-            .filter_map(|trial| pick(&trial.fit).as_ref())
-            .map(|own| own.timing.step_seconds)
-            .fold(f64::INFINITY, f64::min)
-    };
-    let (best, unlimited) = (fastest(|fit| &fit.best), fastest(|fit| &fit.too_large));
-    let is_by_time = search.is_by_time();
-    if search.flow.job.inference || (best.is_finite() && (!is_by_time || search.is_late())) {
+    let best = least_cost(search, plain.clone().map(|trial| &trial.fit.best));
+    if search.flow.job.inference || (best.is_finite() && (!search.is_by_time() || search.is_late())) {
         return Staged::default();
     }
     let mut outlines = Outlines::new(search);
     // On one stage, microbatches and recomputation only trade time for memory.
-    let is_tight = best.is_infinite() || unlimited < best || plain.clone().any(|trial| trial.lean_bytes > search.limit);
+    let is_tight = best.is_infinite()
+        || least_cost(search, plain.clone().map(|trial| &trial.fit.too_large)) < best
+        || plain.clone().any(|trial| trial.lean_bytes > search.limit);
     outlines.families.retain(|family| is_tight || family[0].pp > 1);
     let (flows, searches) = (outlines.slices(), outlines.slices());
     let sliced = |count: u64| {
         searches[&count].get_or_init(|| search.on(flows[&count].get_or_init(|| search.slice(count)).as_ref(), count))
     };
+    let ranked = rank(&outlines, sliced, best);
+    let trials = finish_best(search, &ranked, sliced, best);
+    let best = best.min(least_cost(search, trials.iter().map(|trial| &trial.fit.best)));
+    Staged { trials, recipes: written::price(&outlines, &ranked, sliced, best) }
+}
 
+/// In the units of the objective and of estimates.
+fn least_cost<'c>(search: &Search, candidates: impl Iterator<Item = &'c Option<Candidate>>) -> f64 {
+    let unit = if search.is_by_time() { 1e9 } else { 1.0 };
+    candidates.flatten().map(|own| search.cost(own) * unit).fold(f64::INFINITY, f64::min)
+}
+
+/// The outlines that may cost less than `best`, the most promising first.
+fn rank<'s>(outlines: &Outlines, sliced: impl Fn(u64) -> &'s Search<'s> + Copy + Sync, best: f64) -> Vec<Outline> {
+    let (search, progress) = (outlines.search, &outlines.search.options.progress);
     let walk = |families: Vec<&Vec<Recipe>>, bar: f64| {
-        search.options.progress.map(families, |family| outlines.walk(family, bar, sliced)).concat()
+        let seconds = if search.is_by_time() { bar.min(best / (1.0 + WORTH_A_SCHEDULE)) * 1e-9 } else { f64::INFINITY };
+        progress.map(families, |family| outlines.walk(family, seconds, sliced)).concat()
     };
+    let by_estimate = |a: &Outline, b: &Outline| a.estimate.total_cmp(&b.estimate);
     let (piped, flat) = outlines.families.iter().partition(|family| family[0].pp > 1);
-    let mut ranked = walk(flat, best / (1.0 + WORTH_A_SCHEDULE));
-    ranked.extend(walk(
-        piped,
-        ranked
-            .iter()
-            .map(|own| own.estimate * 1e-9)
-            .filter(|_| is_by_time)
-            .fold(best / (1.0 + WORTH_A_SCHEDULE), f64::min),
-    ));
-    let is_new = |own: &Outline| {
-        let Pacing { stages, microbatches, relief, .. } = own.pacing;
-        stages.count > 1 || microbatches > 1 || relief != outlines.reliefs[0]
-    };
-    ranked.retain(|own| is_new(own) && own.estimate < best * 1e9);
-    ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
-    let hybrids = ranked.iter().take(ALIKE).copied().collect();
-    ranked.extend(
-        search
-            .options
-            .progress
-            .map(hybrids, |own| hybrid(&outlines, sliced(own.pacing.microbatches), own))
-            .into_iter()
-            .flatten(),
-    );
-    ranked.sort_by(|a, b| a.estimate.total_cmp(&b.estimate));
-    let recipes = recipes(&outlines, &ranked[..ranked.len().min(RECIPE_OUTLINES)], sliced);
+    let mut ranked = walk(flat, f64::INFINITY);
+    ranked.extend(walk(piped, ranked.iter().map(|own| own.estimate).fold(f64::INFINITY, f64::min)));
+    ranked.retain(|own| own.estimate < best);
+    let leaders = ranked.iter().copied().k_smallest_by(ALIKE, by_estimate).collect();
+    let hybrids = progress.map(leaders, |own| hybrid(outlines, sliced(own.pacing.microbatches), own));
+    ranked.into_iter().chain(hybrids.into_iter().flatten()).sorted_by(by_estimate).collect()
+}
 
+/// Solves the finalists; then more, if those fell far short of their estimates; then the winner in other ways.
+fn finish_best<'s>(
+    search: &Search,
+    ranked: &[Outline],
+    sliced: impl Fn(u64) -> &'s Search<'s> + Sync,
+    best: f64,
+) -> Vec<Trial> {
+    let finish_all = |outlines: Vec<(Outline, f64)>, is_needed: bool| {
+        let timely = |(place, (own, thrift)): (usize, (Outline, f64))| {
+            ((is_needed && place == 0) || !search.is_late())
+                .then(|| (own, finish(sliced(own.pacing.microbatches), &own, thrift)))
+        };
+        search.options.progress.map(outlines.into_iter().enumerate().collect(), timely).into_iter().flatten()
+    };
     // A mesh is solved without its recipe, so outlines that differ only in that are one.
     let distinct = ranked.iter().unique_by(|own| (search.mesh_for(own.recipe), own.pacing.microbatches)).collect_vec();
-    let is_finalist = |&(place, own): &(usize, &Outline)| {
-        let alike = distinct[..place].iter().filter(|other| other.recipe.pp == own.recipe.pp).count();
-        alike < ALIKE && own.estimate <= ranked[0].estimate * (1.0 + DOUBT)
+    let is_finalist = |&place: &usize| {
+        let alike = distinct[..place].iter().filter(|other| other.recipe.pp == distinct[place].recipe.pp).count();
+        alike < ALIKE && distinct[place].estimate <= distinct[0].estimate * (1.0 + DOUBT)
     };
-    let (mut finalists, others): (Vec<_>, Vec<_>) = distinct.iter().copied().enumerate().partition(is_finalist);
-    finalists.truncate(FINALISTS);
-    let finish = |own: &Outline, thrift| (*own, finish(sliced(own.pacing.microbatches), own, thrift));
-    let timely = |(place, own)| (place == 0 || !search.is_late()).then(|| finish(own, 1.0));
-    let mut finished = search.options.progress.map(finalists, timely).into_iter().flatten().collect_vec();
-    // Estimates may be wrong about memory, and then those further down are the only hope.
-    for (_, own) in others.into_iter().take(FINALISTS) {
-        if best.is_finite() || finished.iter().any(|(_, trial)| trial.fit.best.is_some()) {
-            break;
-        }
-        finished.push(finish(own, 1.0));
-    }
-    let merits = finished.iter().filter_map(|(own, trial)| Some((search.merit(trial.fit.best.as_ref()?), *own)));
-    let winner = merits.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, own)| own);
-    if let Some(winner) = winner.filter(|own| own.pacing.relief.products > 0.0 && !search.is_late()) {
-        finished.extend(search.options.progress.map(THRIFTS.into(), |thrift| finish(&winner, thrift)));
-    }
-    let trials = finished.into_iter().map(|(_, trial)| trial).collect();
-    Staged { trials, recipes }
+    let finalists = (0..distinct.len()).filter(is_finalist).take(FINALISTS).collect_vec();
+    let mut finished = finish_all(finalists.iter().map(|&place| (*distinct[place], 1.0)).collect(), true).collect_vec();
+
+    let best = best.min(least_cost(search, finished.iter().map(|(_, trial)| &trial.fit.best)));
+    let hopeful = (0..distinct.len())
+        .filter(|place| !finalists.contains(place) && distinct[*place].estimate * (1.0 + DOUBT) < best);
+    finished
+        .extend(finish_all(hopeful.take(FINALISTS).map(|place| (*distinct[place], 1.0)).collect(), best.is_infinite()));
+
+    let fitting = finished.iter().filter_map(|(own, trial)| Some((*own, trial.fit.best.as_ref()?)));
+    let winner = fitting.min_by(|a, b| search.merit(a.1).total_cmp(&search.merit(b.1)));
+    let is_bound = |(_, played): &(Outline, &Candidate)| played.peak.bytes as f64 > search.limit as f64 * (1.0 - DOUBT);
+    let variants = winner.filter(is_bound).map_or(Vec::new(), |(own, _)| THRIFTS.map(|thrift| (own, thrift)).into());
+    finished.extend(finish_all(variants, false));
+    finished.into_iter().map(|(_, trial)| trial).collect()
 }
 
 /// The outline with its replicas on two axes, if it gains by storing parameters cut along the inner one alone.
@@ -129,50 +128,6 @@ fn hybrid(outlines: &Outlines, search: &Search, own: Outline) -> Option<Outline>
     best.filter(|best| best.estimate < own.estimate * (1.0 - WORTH_AN_AXIS))
 }
 
-/// The best of the outlines when all layers store and recompute alike, and chunks have as many layers.
-fn recipes<'s>(outlines: &Outlines, ranked: &[Outline], sliced: impl Fn(u64) -> &'s Search<'s> + Sync) -> Vec<Recipe> {
-    let (search, most) = (outlines.search, outlines.search.options.recompute.unwrap_or(Recompute::Full));
-    let allowed =
-        Recompute::ALL.into_iter().filter(|&own| own <= most && (own == Recompute::None || most == Recompute::Full));
-    let reliefs =
-        allowed.map(|own| (own, Relief::of(search.flow, &own.operators(search.flow, &search.segments)))).collect_vec();
-    let layers = search.segments.layers.len() as u64;
-    let variants = |outline: &Outline| {
-        let (own, count) = (outline.recipe, outline.pacing.microbatches);
-        let size = search.samples().div_ceil(own.dp * own.fsdp * count);
-        let own = Recipe { microbatch: (count > 1 || own.pp > 1).then_some(size), sp: own.tp > 1, ..own };
-        let plain = Pacing { interleave: 1, relief: Relief::NONE, ..outline.pacing };
-        let interleaves = INTERLEAVES.map(|own| own as u64).into_iter().filter(|&it| it == 1 || it * own.pp <= layers);
-        let pacings =
-            iproduct!(interleaves, &reliefs).map(|(interleave, &(_, relief))| Pacing { interleave, relief, ..plain });
-        let pacings = pacings.filter(|pacing| pacing.schedule().is_valid());
-        let stored = match own.dp * own.fsdp * own.cp {
-            _ if own.microbatches(search.samples()) != count => Vec::new(),
-            1 => vec![own],
-            _ if own.fsdp == 1 && own.dp > 1 => {
-                vec![Recipe { zero: Some(1), ..own }, Recipe { dp: 1, fsdp: own.dp, ..own }]
-            }
-            _ => [1, 3].map(|zero| Recipe { zero: Some(zero), ..own }).to_vec(),
-        };
-        let estimate = |recipe: Recipe| {
-            let mesh = search.mesh_for(recipe);
-            let space = sliced(count).paced(&mesh, plain, recipe.on(&mesh), false);
-            let (estimate, pacing) = outlines.cheapest(&space, pacings.clone(), |own| {
-                outlines.even_imbalance(own) * per_chunk(own.interleave as usize)
-            })?;
-            let &(recompute, _) = reliefs.iter().find(|own| own.1 == pacing.relief)?;
-            // Whether less would do is for the simulator to say.
-            let recompute = Recompute::ALL[(recompute as usize).saturating_sub(1)];
-            Some((estimate, Recipe { interleave: pacing.interleave, recompute, ..recipe }))
-        };
-        stored.into_iter().filter_map(estimate).min_by(|a, b| a.0.total_cmp(&b.0))
-    };
-    let estimated: Vec<_> = ranked.par_iter().filter_map(variants).collect();
-    let best = estimated.into_iter().sorted_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, recipe)| recipe);
-    let (flat, piped): (Vec<_>, Vec<_>) = best.partition(|recipe| recipe.pp == 1);
-    [flat, piped].into_iter().flat_map(|own| own.into_iter().take(RECIPES)).collect()
-}
-
 /// Solves an outline's mesh without its recipe, where it has few enough axes.
 fn finish(search: &Search, outline: &Outline, thrift: f64) -> Trial {
     let mesh = search.mesh_for(outline.recipe);
@@ -184,10 +139,11 @@ fn finish(search: &Search, outline: &Outline, thrift: f64) -> Trial {
     if let Some(mut bytes) = room(&space, search.limit).map(|bytes| bytes.max(space.least_bytes())) {
         let problem = space.problem();
         let mut solver = Solver::new(&problem);
-        if thrift < 1.0
+        if thrift != 1.0
             && let Ok(usual) = solver.solve(Limits { bytes, ..Limits::NONE })
         {
-            bytes = space.least_bytes() + ((usual.bytes - space.least_bytes()) as f64 * thrift) as u64;
+            let spent = (usual.bytes - space.least_bytes()).max(if thrift > 1.0 { search.limit / 8 } else { 0 });
+            bytes = space.least_bytes().saturating_add((spent as f64 * thrift) as u64);
         }
         for round in 0..ROUNDS {
             let Ok(solution) = solver.solve(Limits { bytes, ..Limits::NONE }) else { break };
@@ -226,5 +182,14 @@ pub(super) fn leanest(search: &Search, lean: impl Fn(&Space) -> Option<Candidate
     };
     let recipes =
         outlines.families.iter().flatten().copied().sorted_by_cached_key(bytes).take(LEAN_OUTLINES).collect_vec();
-    recipes.into_par_iter().filter_map(|recipe| lean(&search.evenly(space(recipe), dropped.clone()))).collect()
+    let of_recipe = |recipe: Recipe| {
+        let space = search.evenly(space(recipe), dropped.clone());
+        let even = lean(&space)?;
+        Some(if recipe.pp > 1 {
+            Stager::new(search, &space, even.sharding.clone(), even.objective).balance(even)
+        } else {
+            even
+        })
+    };
+    recipes.into_par_iter().filter_map(of_recipe).collect()
 }

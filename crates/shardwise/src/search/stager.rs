@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 use shardwise_cost::{Account, Machine, Schedule, Stages, accounts};
-use shardwise_spmd::{Sharding, Staging, lower};
+use shardwise_spmd::{Overlap, Sharding, Staging, lower};
 
 use super::chain::{Chain, Partition};
 use super::outlines::room;
@@ -64,7 +64,15 @@ impl<'a> Stager<'a> {
             Some((seconds * per_chunk(own.interleave), own))
         };
         for (_, schedule) in schedules.filter_map(promise).sorted_by(|a, b| a.0.total_cmp(&b.0)).take(2) {
-            self.settle(schedule, budgets.clone(), fit);
+            self.settle(schedule, budgets.clone(), self.space.prices.overlap, fit);
+        }
+        if fit.best.is_none() {
+            self.settle(
+                Schedule { interleave: 1, ..plain },
+                vec![self.search.limit as f64; plain.stages],
+                Overlap::NONE,
+                fit,
+            );
         }
         let (cluster, mesh) = (self.search.cluster, &self.sharding.mesh);
         let machine = |axis| {
@@ -78,7 +86,7 @@ impl<'a> Stager<'a> {
         let farthest = |machine: &Machine| machine.level_between(0, plain.stages as u32 - 1);
         let nearer = (1..=mesh.rank()).map(machine).find(|own| farthest(own) < farthest(&self.space.prices.machine));
         if let (Some(machine), Some(best)) = (nearer, &fit.best) {
-            let moved = self.play(&machine, best.sharding.staging.clone());
+            let moved = self.play(&machine, best.sharding.staging.clone(), best.overlap);
             if moved.peak.bytes <= self.search.limit
                 && moved.timing.step_seconds < best.timing.step_seconds * (1.0 - WORTH_AN_AXIS)
             {
@@ -88,13 +96,13 @@ impl<'a> Stager<'a> {
     }
 
     /// Moves each stage's budget by what the simulator finds beyond the accounts, until the partition stays.
-    fn settle(&self, schedule: Schedule, mut budgets: Vec<f64>, fit: &mut Fit) {
+    fn settle(&self, schedule: Schedule, mut budgets: Vec<f64>, overlap: Overlap, fit: &mut Fit) {
         let (limit, mut tried) = (self.search.limit as f64, Vec::new());
         for round in 0..ROUNDS {
             let Some(partition) = self.chain.partition(schedule, &budgets).filter(|own| !tried.contains(own)) else {
                 return;
             };
-            let candidate = self.play(&self.space.prices.machine, self.staging(&partition));
+            let candidate = self.play(&self.space.prices.machine, self.staging(&partition), overlap);
             for ((budget, &peak), counted) in budgets.iter_mut().zip(&candidate.peak.stage_bytes).zip(&partition.bytes)
             {
                 let room = counted + limit - peak as f64 - limit * 1e-3 * (round * round) as f64;
@@ -111,6 +119,30 @@ impl<'a> Stager<'a> {
         }
     }
 
+    /// A plan with the boundaries that leave the least on the fullest stage, whatever the limit.
+    pub fn balance(&self, mut best: Candidate) -> Candidate {
+        let schedule = Schedule::of(&best.program);
+        let mut unseen = vec![0.0; schedule.stages];
+        for _ in 0..ROUNDS {
+            let within =
+                |bytes: f64| self.chain.partition(schedule, &unseen.iter().map(|own| bytes - own).collect_vec());
+            // Each is a hundredth under the one before.
+            let limits = (0..400).map(|step| best.peak.bytes as f64 * 0.99f64.powi(step)).collect_vec();
+            let least = limits.partition_point(|&bytes| within(bytes).is_some()).checked_sub(1);
+            let Some(partition) = least.and_then(|least| within(limits[least])) else { break };
+            let own = self.play(&self.space.prices.machine, self.staging(&partition), Overlap::NONE);
+            unseen = own
+                .peak
+                .stage_bytes
+                .iter()
+                .zip(&partition.bytes)
+                .map(|(&peak, counted)| peak as f64 - counted)
+                .collect();
+            best = std::cmp::min_by_key(best, own, |own| own.peak.bytes);
+        }
+        best
+    }
+
     fn staging(&self, Partition { chunks, choices, .. }: &Partition) -> Staging {
         let segments = &self.search.segments;
         let starts = segments.starts((1..chunks.len()).filter(|&segment| chunks[segment - 1] != chunks[segment]));
@@ -118,9 +150,9 @@ impl<'a> Stager<'a> {
         Staging { starts, recomputed, ..self.space.staging.clone() }
     }
 
-    fn play(&self, machine: &Machine, staging: Staging) -> Candidate {
+    fn play(&self, machine: &Machine, staging: Staging, overlap: Overlap) -> Candidate {
         let sharding =
             Sharding { staging: Staging { scattered: machine.scattered(), ..staging }, ..self.sharding.clone() };
-        Candidate::play_on(machine, self.space, sharding, self.objective, self.space.prices.overlap)
+        Candidate::play_on(machine, self.space, sharding, self.objective, overlap)
     }
 }

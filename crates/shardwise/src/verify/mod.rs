@@ -54,7 +54,10 @@ pub struct Verdict {
 /// What came of one plan.
 #[derive(Clone, Debug)]
 pub struct Outcome {
+    /// That of one stage.
     pub mesh: Mesh,
+    pub stages: u32,
+    pub microbatches: u64,
     /// Relative to the size of a tensor's numbers.
     pub largest_error: f64,
     /// What the interpreter and the checker found wrong.
@@ -143,7 +146,13 @@ fn judge(program: &Program, flow: &Flow, reference: &Reference) -> (Outcome, Vec
     let faults = run.difference.iter().map(ToString::to_string).chain(refusal).collect();
     let sizes = &program.mesh.sizes()[..program.mesh.rank() - program.microbatch_axis().len()];
     (
-        Outcome { mesh: Mesh::new(sizes).expect("a stage has a mesh"), largest_error: run.largest_error, faults },
+        Outcome {
+            mesh: Mesh::new(sizes).expect("a stage has a mesh"),
+            stages: program.stages,
+            microbatches: program.microbatches,
+            largest_error: run.largest_error,
+            faults,
+        },
         run.outputs,
     )
 }

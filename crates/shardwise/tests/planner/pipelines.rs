@@ -54,6 +54,22 @@ fn the_search_is_no_slower_than_any_recipe_that_fits() {
 }
 
 #[test]
+fn a_plain_plan_that_barely_fits_does_not_hide_one_that_recomputes() {
+    let model = with_loss(LLAMA_8B, 1, 1 << 17);
+    let written =
+        plan(&model, "h100:16", &Options { memory_bytes: None, ..recipe("cp=2,tp=8,sp=1,zero=3,recompute=selective") });
+    assert!(plan(&model, "h100:16", &Options::default()).predicted.step_seconds < written.predicted.step_seconds);
+}
+
+#[test]
+fn the_least_memory_of_a_pipeline_has_its_boundaries_moved() {
+    let (model, options) =
+        (with_loss(DECODER_1B, 16, 2048), |bytes| Options { stages: 4.try_into().ok(), ..within(bytes) });
+    let least = shortfall(&model, "h100:8", &options(GIB)).least_bytes;
+    assert!(least < 4 * GIB && plan(&model, "h100:8", &options(least)).predicted.peak_bytes <= least, "{least}");
+}
+
+#[test]
 fn only_as_many_layers_are_recomputed_as_must_be() {
     let model = with_loss(DECODER_1B, 1, 16384);
     let roomy = plan(&model, "h200:1", &Options::default());
