@@ -117,7 +117,7 @@ def random_plan(
 
 
 class Sweep(NamedTuple):
-    """By device count: the plans, with `None` where nothing fits, and their peaks or the least memory that was found."""
+    """By device count: the plans, with `None` where nothing fits, and their peaks or the least memory found."""
 
     plans: dict[int, Plan | None]
     peak_bytes: dict[int, int]

@@ -14,6 +14,7 @@ import shardwise
 from ranks import on_ranks
 from shardwise.capture import Capture
 from shardwise.planning import random_plan
+from shardwise.runtime.table_shard import sparse_rows
 
 SAMPLES = 9
 ROWS = [37, 3, 50, 21, 40]
@@ -197,6 +198,12 @@ def test_what_only_torchrec_runs_is_refused_and_exported(tmp_path):
     text = plan.export("torchrec", tmp_path / "placement.json")
     assert (tmp_path / "placement.json").read_text() == text
     assert [own["num_embeddings"] for own in json.loads(text)["tables"]] == ROWS
+
+
+def test_a_slice_of_one_sparse_row_touches_no_other():
+    block = torch.zeros(8, 2)
+    block.add_(sparse_rows(torch.tensor([1]), torch.ones(1, 8)[:, :2], 8))
+    assert block.sum(1).tolist() == [0, 2, 0, 0, 0, 0, 0, 0]
 
 
 class Counting(WideDeep):

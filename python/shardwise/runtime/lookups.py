@@ -17,6 +17,7 @@ from shardwise.runtime.groups import Group
 from shardwise.runtime.kernels import Context
 from shardwise.runtime.kernels.index import FROM_ZERO
 from shardwise.runtime.region import DTYPES
+from shardwise.runtime.table_shard import sparse_rows
 
 # A lookup's number, and a rank at the other end.
 Address = tuple[int, int]
@@ -321,12 +322,6 @@ def sum_copies(group: Group, is_sparse: bool, *terms: Tensor) -> list[Tensor]:
         return sums
     touched = (own[:, -1].nonzero().flatten() for own in sums)
     return [sparse_rows(rows, own[rows, :-1], len(own)) for rows, own in zip(touched, sums, strict=True)]
-
-
-def sparse_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
-    """`rows` are distinct and ascending."""
-    shape = (height, values.shape[1])
-    return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=False)
 
 
 def step(work: Mapping[str, Any], context: Context) -> Callable[..., Sequence[Any]]:

@@ -22,6 +22,13 @@ BLOCKWISE = {"alias", "clone", "copy", "detach", "fill", "to_copy", "zero"}
 BLOCKWISE |= {f"{kind}_like" for kind in ("empty", "full", "ones", "zeros")}
 
 
+def sparse_rows(rows: Tensor, values: Tensor, height: int) -> Tensor:
+    """`rows` are distinct and ascending."""
+    # PyTorch takes the width of a single row from its stride, and so would write past a slice of columns.
+    values, shape = values.clone(memory_format=torch.contiguous_format), (height, values.shape[1])
+    return torch.sparse_coo_tensor(rows[None], values, shape, is_coalesced=True, check_invariants=rows.is_cpu)
+
+
 class PlacedTable:
     """The block of a table that this rank has, which may be no rows."""
 
@@ -41,7 +48,7 @@ class PlacedTable:
     def sparse(self, rows: Tensor, values: Tensor) -> Tensor:
         """Some of the table's rows, from this rank's columns of them."""
         values = functional.pad(values, (self.columns.start, self.region.whole[1] - self.columns.stop))
-        return torch.sparse_coo_tensor(rows, values, self.region.whole, is_coalesced=True, check_invariants=False)
+        return sparse_rows(rows[0], values, self.region.whole[0])
 
     def local(self, operand: Tensor) -> Tensor:
         if isinstance(operand, TableShard) and operand.placed.region == self.region:
@@ -54,7 +61,7 @@ class PlacedTable:
         if not operand.is_sparse:
             return operand[self.rows, self.columns]
         rows, values = (operand := operand.coalesce()).indices() - self.rows.start, operand.values()[:, self.columns]
-        return torch.sparse_coo_tensor(rows, values, self.region.shape, is_coalesced=True, check_invariants=True)
+        return sparse_rows(rows[0], values, self.region.shape[0])
 
     def deliver(self, parameter: Tensor, gradient: Tensor | None, room: Tensor | None) -> None:
         """Adds the block's gradient, which may be sparse, to the parameter's."""
