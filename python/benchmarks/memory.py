@@ -41,9 +41,10 @@ def peaks(config: PreTrainedConfig, cluster: str, shape: tuple[int, int], recipe
 
 
 def main() -> None:
+    pipelines = [f"pp=4,{kind}=16,microbatch=1,recompute=full" for kind in ("dp", "fsdp")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("config", help="a Hugging Face folder or config.json")
-    parser.add_argument("recipes", nargs="*", default=["search", "fsdp=64", "fsdp=8,tp=8,sp=1"])
+    parser.add_argument("recipes", nargs="*", default=["search", "fsdp=64", "fsdp=8,tp=8,sp=1", *pipelines])
     parser.add_argument("--devices", type=int, default=64)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--shape", type=int, nargs=2, default=[64, 4096], metavar=("BATCH", "SEQ"))
@@ -55,7 +56,7 @@ def main() -> None:
             config, f"h100:{options.devices}", options.shape, None if recipe == "search" else recipe
         )
         print(
-            f"{recipe:<24} predicted {predicted / 2**30:6.2f} GiB  measured {measured / 2**30:6.2f} GiB  "
+            f"{recipe:<42} predicted {predicted / 2**30:6.2f} GiB  measured {measured / 2**30:6.2f} GiB  "
             f"{measured / predicted - 1:+.1%}",
             flush=True,
         )
