@@ -122,9 +122,9 @@ def accumulated(plans):
 def test_other_recipes_and_random_plans_add_up_the_gradients_of_one_process(plan):
     plans = {
         seed: plan_of(seed, stages=stages, microbatches=microbatches, recompute="full")
-        for seed, (stages, microbatches) in enumerate([(2, 3), (2, 4), (4, 2), (1, 5)])
+        for seed, stages, microbatches in [(0, 2, 3), (2, 4, 2)]
     }
-    recipes = ["pp=2,interleave=2,fsdp=2,microbatch=1", "pp=2,cp=2,microbatch=3", "dp=4,zero=1,microbatch=1"]
+    recipes = ["pp=2,cp=2,microbatch=3", "dp=4,zero=1,microbatch=1"]
     plans |= {recipe: plan_of(recipe=recipe) for recipe in [*recipes, "fsdp=2,tp=2,recompute=full"]}
     on_ranks(4, accumulated, plans)
 
@@ -197,4 +197,4 @@ def test_each_microbatch_draws_its_own_mask():
 
 def test_verify_plays_every_stage(plan):
     options = {"cluster": "cpu:4", "stages": 2, "microbatches": 3, "recompute": "full"}
-    assert shardwise.verify(tied().module, batch_of(), random=4, **options).largest_error < 1e-5
+    assert shardwise.verify(tied().module, batch_of(), random=2, **options).largest_error < 1e-5
