@@ -102,7 +102,7 @@ def test_two_stages_with_accumulation_and_recomputation_train_as_one_process(pla
     assert any(own.recomputed for own in plan.operators)
     assert [own.stages for own in plan.parameters if "embed" in own.name] == [[0, 1]]
     assert (batch_of()["labels"][:2] == -100).all()
-    listed = on_ranks(4, trained, plan, plan_of(recipe="pp=2,interleave=2,dp=2,microbatch=2"), tmp_path)
+    listed = on_ranks(4, trained, plan, plan_of(recipe="pp=2,interleave=2,dp=2,zero=1,microbatch=2"), tmp_path)
     due = [{own.name for own in plan.parameters if stage in own.stages} for stage in (0, 1)]
     assert sorted(map(sorted, listed)) == sorted(map(sorted, due * 2))
 

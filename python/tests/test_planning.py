@@ -62,3 +62,14 @@ def test_the_command_keeps_its_exit_statuses():
 def test_planning_a_file_imports_no_torch():
     script = f"import shardwise, sys; shardwise.plan({str(DECODER)!r}, cluster='h100:2', dims={DIMS}); "
     subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules"], check=True)
+
+
+def test_a_sweep_has_a_row_for_each_count():
+    job = {"dims": {"batch": 64, "seq": 2048}, "memory": "12GiB", "tokens": "1T", "price": 2.5}
+    sweep = shardwise.sweep(ROOT / "examples/decoder-1b.toml", cluster="h100:1,8", **job)
+    alone = shardwise.plan(ROOT / "examples/decoder-1b.toml", cluster="h100:8", **job)
+    assert (sweep.plans[1], sweep.plans[8].predicted) == (None, alone.predicted)
+    assert sweep.peak_bytes[1] > 12 << 30
+    assert "does not fit" in str(sweep)
+    with pytest.raises(shardwise.BadInputError, match=r"shardwise\.sweep"):
+        shardwise.plan(ROOT / "examples/decoder-1b.toml", cluster="h100:1,8", **job)

@@ -164,6 +164,7 @@ impl Player<'_> {
             } else if let Some(queue) = link {
                 queue.iter().for_each(|&end| ends[end] += if ends[end] > start { seconds } else { 0.0 });
                 now = start + seconds * profile.exchange;
+                played.communication += seconds * (profile.exchange - 1.0);
             } else {
                 let busy_until =
                     links.values().filter_map(|queue| queue.last()).map(|&last| ends[last]).fold(start, f64::max);

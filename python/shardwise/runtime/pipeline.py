@@ -55,6 +55,7 @@ class Pipeline:
         messages = [_as_floats(torch.empty(size, dtype=torch.uint8, device="meta")) for size in stage.messages[1:-1]]
         ends = [torch.empty((), device="meta"), *messages, torch.empty((), device="meta")]
         ends = [own.requires_grad_(trains) for own in ends]
+        self.own = stage.chunks[group.rank() :: group.size()]
         self.chunks = [
             pipelining.PipelineStage(
                 _Chunk(stage.chunks[at]), at, count, self.device, ends[at], ends[at + 1], group=group
@@ -73,6 +74,8 @@ class Pipeline:
 
     def run(self, frame: Frame) -> None:
         start, numbers = torch.zeros((), device=self.device), range(self.microbatches)
+        for own in self.own:
+            own.gather_early(frame)
         self.schedule.step(
             arg_mbs=[(start,) for _ in numbers],
             kwarg_mbs=[{"frame": frame, "microbatch": number} for number in numbers],

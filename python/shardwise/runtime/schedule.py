@@ -40,6 +40,8 @@ class Frame:
     seeds: dict[int, Tensor] = field(default_factory=dict)
     # Running totals, and what the first microbatch makes for all.
     lasting: dict[int, Any] = field(default_factory=dict)
+    # What finishes each chunk's early gathers, and the last sums of gradients.
+    gathering: dict[Schedule, Callable[[], None]] = field(default_factory=dict)
     unfinished: list[Callable[[], None]] = field(default_factory=list)
 
     microbatch: int = 0
@@ -91,6 +93,19 @@ class Schedule:
         self.parameters = [step.work["name"] for step in both if step.action == "parameter"]
         self.may_draw = any(kernels.may_draw(step.work["call"]) for step in self._forward if step.action == "forward")
 
+    def gather_early(self, frame: Frame) -> None:
+        """Starts now on what the first microbatch would make for all. In its turn, every later stage would wait."""
+        if "early" not in self._passes:
+            steps, needed = [], set(self._lasting)
+            for step in reversed(self._forward):
+                if not needed.isdisjoint(step.outputs):
+                    steps.append(step)
+                    needed.update(step.inputs)
+            self._passes["early"] = self._tasks(steps[::-1], (), replace(frame, compiles=False))
+        (body, tail, lasting), own = self._passes["early"], frame.of(0)
+        self._run(body, own)
+        frame.gathering[self] = partial(self._conclude, tail, lasting, own)
+
     def forward(self, frame: Frame, arrived: Tensor | None = None) -> Tensor | None:
         """Gives the message for the next chunk. The frame is left with what the backward pass needs, if one follows."""
         return self._pass(frame, arrived, is_backward=False)
@@ -101,6 +116,9 @@ class Schedule:
 
     def _pass(self, frame: Frame, arrived: Tensor | None, is_backward: bool) -> Tensor | None:
         is_first, is_last = frame.microbatch == 0, frame.microbatch == self._edges[-1] - 1
+        if conclude := frame.gathering.pop(self, None):
+            conclude()
+            is_first = False
         edge = bisect(self._edges, frame.microbatch)
         alike, seeded = range(*self._edges[edge - 1 : edge + 1]), frozenset(frame.seeds) if is_backward else None
         if (key := (is_first, is_last, alike, seeded, frame.keeps, frame.compiles)) not in self._passes:
@@ -118,12 +136,15 @@ class Schedule:
         if is_backward and is_last:
             frame.unfinished.append(partial(self._run, tail, frame))
         else:
-            self._run(tail, frame)
-            frame.lasting.update({own: frame.tensors[own] for own in lasting})
+            self._conclude(tail, lasting, frame)
         frame.arrived, frame.leaving = None, None
         if is_backward and not is_last:
             frame.tensors.clear()
         return leaving() if size else None
+
+    def _conclude(self, tail: list[Task], lasting: Collection[int], frame: Frame) -> None:
+        self._run(tail, frame)
+        frame.lasting.update({own: frame.tensors[own] for own in lasting})
 
     def _run(self, tasks: list[Task], frame: Frame) -> None:
         tensors, self.context.seed = frame.tensors, frame.seed
