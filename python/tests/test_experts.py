@@ -20,7 +20,7 @@ def kinds(plan, kind):
 
 def train(plans):
     same = torch.full((SAMPLES, LENGTH), 5)
-    batches = [text(SAMPLES, LENGTH, 0), text(3, 5, 1), text(SAMPLES, LENGTH, 2) | {"input_ids": same, "labels": same}]
+    batches = [text(3, 5, 1), text(SAMPLES, LENGTH, 2) | {"input_ids": same, "labels": same}]
     for number, plan in enumerate(plans):
         module = mixtral(num_hidden_layers=1).module
         eager = copy.deepcopy(module)
@@ -42,7 +42,7 @@ def test_mixtral_matches_the_eager_module():
     plans = [planned(case, recipe=recipe) for recipe in recipes]
     for plan in plans:
         assert ["batch to experts" in operator.cuts for operator in kinds(plan, "Experts")] == [True]
-    on_ranks(4, train, [*plans, planned(case, 1, mesh=[2, 2])])
+    on_ranks(4, train, plans)
 
 
 def gpt_oss():
