@@ -222,7 +222,7 @@ def _send_sizes(own: Sorted, words: Mapping[Address, Tensor]) -> dict[Address, l
         served[address[1]].append(address)
     sent = {(0, peer): torch.tensor(sizes[peer]) for peer in peers}
     came = exchange.send(exchange.group, sent, {(0, it): (1 + len(served[it]), 2) for it in peers}, torch.int64)()
-    found = {}
+    found: dict[Address, list[int]] = {}
     for addresses, parcel in zip(served, came.values(), strict=True):
         (count, first), *rest = parcel.tolist()
         if count:
@@ -240,7 +240,7 @@ def _pooled(source: Tensor, picks: Tensor, starts: Tensor, weights: Tensor | Non
 
 
 def read(asked: Asked, *blocks: Tensor) -> list[Parcels]:
-    exchange, answers = asked.own.exchange, {}
+    exchange, answers = asked.own.exchange, dict[Address, Tensor]()
     for at, (rows, slots, weights, heights) in asked.entries.items():
         starts = torch.searchsorted(slots, torch.arange(sum(heights.values()), device=slots.device))
         pooled = _pooled(blocks[exchange.lookups[at].place], rows, starts, weights).to(exchange.dtype)

@@ -96,7 +96,7 @@ class TableShard(Tensor):
             dist.all_reduce(whole)
         return whole
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         rows, columns = (f"{own.start}:{own.stop}" for own in (self.placed.rows, self.placed.columns))
         return f"TableShard([{rows}, {columns}] of {list(self.shape)}, {self.block})"
 
