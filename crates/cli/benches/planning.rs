@@ -8,13 +8,15 @@ use std::time::Instant;
 use wait4::Wait4;
 
 const RUNS: usize = 9;
-const JOBS: [(&str, &str); 12] = [
+const JOBS: [(&str, &str); 14] = [
     ("llama-3-8b", "h100:64 --dim batch=64 --dim seq=4096 --loss cross-entropy --mesh 8x8"),
     ("llama-3-8b", "h100:64 --dim batch=64 --dim seq=4096 --loss cross-entropy"),
     ("llama-3-70b", "h100:64 --dim batch=64 --dim seq=2048 --loss cross-entropy --mesh 8x8"),
     ("llama-3-70b", "h100:64 --dim batch=64 --dim seq=2048 --loss cross-entropy"),
     ("llama-3-8b", "h100:1024 --dim batch=256 --dim seq=4096 --loss cross-entropy"),
     ("llama-3-70b", "h100:1024 --dim batch=256 --dim seq=4096 --loss cross-entropy"),
+    ("llama-3-70b", "h100:1024 --dim batch=2048 --dim seq=8192 --loss cross-entropy"),
+    ("mixtral-8x7b", "h100:64 --dim batch=64 --dim seq=4096 --loss cross-entropy"),
     ("llama-3-70b", "h100:16 --dim batch=1 --dim seq=4096 --inference"),
     ("gpt2", "h100:64 --dim batch=256 --dim seq=1024 --loss cross-entropy"),
     ("bert-base", "h100:64 --dim batch=1024 --dim seq=512"),

@@ -15,16 +15,16 @@ use crate::space::{Pacing, Space};
 use crate::{Method, Recipe, Recompute};
 
 /// How many outlines are solved in full, and how far over the best their estimates may be.
-const FINALISTS: usize = 8;
+const FINALISTS: usize = 9;
 const DOUBT: f64 = 0.08;
-/// Estimates err alike for one number of stages, so no more finalists than this share it.
+/// Estimates err alike for one number of stages, so no more finalists than this share it, and one stage always has its share.
 const ALIKE: usize = 4;
 /// How many outlines are searched for the least memory when nothing fits.
 const LEAN_OUTLINES: usize = 2;
 
 /// How often the solver's limit is lowered when no staging fits.
 const ROUNDS: usize = 4;
-/// The winner's layouts are solved again with these multiples of the memory that they spent on speed. Recomputation makes
+/// A winner's layouts are solved again with these multiples of the memory that they spent on speed. Recomputation makes
 /// up the difference.
 const THRIFTS: [f64; 2] = [0.3, 1.6];
 
@@ -79,7 +79,7 @@ fn rank<'s>(outlines: &Outlines, sliced: impl Fn(u64) -> &'s Search<'s> + Copy +
     ranked.into_iter().chain(hybrids.into_iter().flatten()).sorted_by(by_estimate).collect()
 }
 
-/// Solves the finalists; then more, if those fell far short of their estimates; then the winner in other ways.
+/// Solves the finalists; then more, if those fell far short of their estimates; then the best with and without stages in other ways.
 fn finish_best<'s>(
     search: &Search,
     ranked: &[Outline],
@@ -95,11 +95,16 @@ fn finish_best<'s>(
     };
     // A mesh is solved without its recipe, so outlines that differ only in that are one.
     let distinct = ranked.iter().unique_by(|own| (search.mesh_for(own.recipe), own.pacing.microbatches)).collect_vec();
-    let is_finalist = |&place: &usize| {
-        let alike = distinct[..place].iter().filter(|other| other.recipe.pp == distinct[place].recipe.pp).count();
-        alike < ALIKE && distinct[place].estimate <= distinct[0].estimate * (1.0 + DOUBT)
+    let near = |is_piped: bool, most: usize| {
+        let kind = (0..distinct.len()).filter(|&place| (distinct[place].recipe.pp > 1) == is_piped).collect_vec();
+        let is_near = |&place: &usize| {
+            let alike = distinct[..place].iter().filter(|other| other.recipe.pp == distinct[place].recipe.pp).count();
+            let bar = (distinct[kind[0]].estimate * (1.0 + DOUBT)).min(distinct[0].estimate * (1.0 + 2.0 * DOUBT));
+            alike < ALIKE && distinct[place].estimate <= bar
+        };
+        kind.iter().copied().filter(is_near).take(most).collect_vec()
     };
-    let finalists = (0..distinct.len()).filter(is_finalist).take(FINALISTS).collect_vec();
+    let finalists = near(false, ALIKE).into_iter().merge(near(true, FINALISTS - ALIKE)).collect_vec();
     let mut finished = finish_all(finalists.iter().map(|&place| (*distinct[place], 1.0)).collect(), true).collect_vec();
 
     let best = best.min(least_cost(search, finished.iter().map(|(_, trial)| &trial.fit.best)));
@@ -109,9 +114,13 @@ fn finish_best<'s>(
         .extend(finish_all(hopeful.take(FINALISTS).map(|place| (*distinct[place], 1.0)).collect(), best.is_infinite()));
 
     let fitting = finished.iter().filter_map(|(own, trial)| Some((*own, trial.fit.best.as_ref()?)));
-    let winner = fitting.min_by(|a, b| search.merit(a.1).total_cmp(&search.merit(b.1)));
-    let is_bound = |(_, played): &(Outline, &Candidate)| played.peak.bytes as f64 > search.limit as f64 * (1.0 - DOUBT);
-    let variants = winner.filter(is_bound).map_or(Vec::new(), |(own, _)| THRIFTS.map(|thrift| (own, thrift)).into());
+    let fitting = fitting.sorted_by(|a, b| search.merit(a.1).total_cmp(&search.merit(b.1))).collect_vec();
+    let may_gain = |(_, played): &&(Outline, &Candidate)| {
+        played.peak.bytes as f64 > search.limit as f64 * (1.0 - DOUBT)
+            && search.merit(played) < search.merit(fitting[0].1) * (1.0 + DOUBT)
+    };
+    let winners = fitting.iter().unique_by(|(own, _)| own.recipe.pp > 1).filter(may_gain);
+    let variants = winners.flat_map(|&(own, _)| THRIFTS.map(|thrift| (own, thrift))).collect();
     finished.extend(finish_all(variants, false));
     finished.into_iter().map(|(_, trial)| trial).collect()
 }
