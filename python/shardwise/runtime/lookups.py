@@ -23,6 +23,10 @@ from shardwise.runtime.table_shard import sparse_rows
 Address = tuple[int, int]
 
 
+class OutOfRangeError(IndexError, RuntimeError):
+    """One process raises the first, and a lookup in a table that is not placed the second."""
+
+
 class Block(NamedTuple):
     device: int
     rows: range
@@ -50,7 +54,9 @@ class Lookup:
         if size is None:
             edges = functional.pad(next(sources).long(), (0, 1), value=len(ids))
             if edges[0] != 0 or (edges.diff() < 0).any():
-                raise IndexError(f"the offsets of '{self.fields['name']}' must ascend from 0 to at most {len(ids)}")
+                raise OutOfRangeError(
+                    f"the offsets of '{self.fields['name']}' must ascend from 0 to at most {len(ids)}"
+                )
             own, lengths = slice(int(edges[first]), int(edges[last])), edges[first : last + 1].diff()
         else:
             own, lengths = slice(first * size, last * size), ids.new_full((self.count,), size)
@@ -227,7 +233,9 @@ def _send_sizes(own: Sorted, words: Mapping[Address, Tensor]) -> dict[Address, l
         (count, first), *rest = parcel.tolist()
         if count:
             lookup = exchange.lookups[first]
-            raise IndexError(f"an index of '{lookup.fields['name']}' is out of range: there are {lookup.table['rows']}")
+            raise OutOfRangeError(
+                f"an index of '{lookup.fields['name']}' is out of range: there are {lookup.table['rows']}"
+            )
         found |= dict(zip(addresses, rest, strict=True))
     return found
 
