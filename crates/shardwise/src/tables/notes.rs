@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use globset::Glob;
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use serde::Deserialize;
 use shardwise_graph::Graph;
 use shardwise_import::nearest;
@@ -83,6 +83,9 @@ impl TableNotes {
         if text.trim().is_empty() {
             return Err("it is empty: give [[table]] entries, each with a name".into());
         }
+        if text.parse::<toml::Table>().is_ok_and(|file| file.get("table").is_some_and(toml::Value::is_table)) {
+            return Err("it has [table]: start each entry with [[table]], in two pairs of brackets".into());
+        }
         toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
     }
 
@@ -91,14 +94,13 @@ impl TableNotes {
         let names = tables.iter().map(|table| graph.tensors[table.parameter].name.as_str()).collect_vec();
         let mut wishes = vec![Wish::default(); tables.len()];
         for note in &self.table {
-            let matches = note.matches(&names);
-            if matches.is_empty() {
-                return Err(Error::Options(format!(
-                    "'{}' in the file of tables matches no table that can be placed; the nearest names are {}",
-                    note.name,
-                    nearest(&note.name.replace('*', ""), names.iter().copied()).iter().take(3).join(", ")
-                )));
-            }
+            let matches = matches(note.name.trim(), &names).map_err(|part| {
+                let whole = if part == note.name { String::new() } else { format!(", from '{}',", note.name) };
+                Error::Options(format!(
+                    "'{part}'{whole} in the file of tables matches no table that can be placed; the nearest names are {}",
+                    nearest(&part.replace('*', ""), names.iter().copied()).iter().take(3).join(", ")
+                ))
+            })?;
             matches.into_iter().for_each(|at| note.apply(&mut tables[at], &mut wishes[at]));
         }
         for (table, wish, name) in itertools::izip!(&*tables, &wishes, names) {
@@ -109,15 +111,31 @@ impl TableNotes {
     }
 }
 
-impl Note {
-    /// A table goes by its parameter's name or by its module's.
-    fn matches(&self, names: &[&str]) -> Vec<usize> {
-        let is_glob = self.name.contains(['*', '?', '[', '{']);
-        let glob = is_glob.then(|| Glob::new(&self.name).ok()).flatten().map(|glob| glob.compile_matcher());
-        let is_match = |name: &str| name == self.name || glob.as_ref().is_some_and(|glob| glob.is_match(name));
-        names.iter().positions(|name| is_match(name) || name.strip_suffix(".weight").is_some_and(is_match)).collect()
+/// A table goes by its parameter's name or by its module's. Braces list alternatives and ranges, as in `{0, 9-10}`, and the
+/// error is the first that matches nothing.
+fn matches(pattern: &str, names: &[&str]) -> Result<Vec<usize>, String> {
+    let braces = pattern.split_once('}').and_then(|(start, after)| Some((start.rsplit_once('{')?, after)));
+    if let Some(((before, listed), after)) = braces.filter(|_| !names.contains(&pattern)) {
+        let alternatives = listed.split(',').flat_map(spelled_out);
+        return alternatives.map(|own| matches(&format!("{before}{own}{after}"), names)).flatten_ok().collect();
     }
+    let is_glob = pattern.contains(['*', '?', '[']);
+    let glob = is_glob.then(|| Glob::new(pattern).ok()).flatten().map(|glob| glob.compile_matcher());
+    let is_match = |name: &str| name == pattern || glob.as_ref().is_some_and(|glob| glob.is_match(name));
+    let found = names.iter().positions(|name| is_match(name) || name.strip_suffix(".weight").is_some_and(is_match));
+    Some(found.collect_vec()).filter(|found| !found.is_empty()).ok_or_else(|| pattern.to_owned())
+}
 
+/// The numbers of a range, each at least as wide as its first, or else the alternative itself.
+fn spelled_out(alternative: &str) -> impl Iterator<Item = String> {
+    let range = alternative.split_once('-').and_then(|(first, last)| {
+        let (width, numbers) = (first.trim().len(), first.trim().parse::<u64>().ok()?..=last.trim().parse().ok()?);
+        (!numbers.is_empty()).then(|| numbers.map(move |number| format!("{number:0width$}")))
+    });
+    range.map_or_else(|| Either::Left([alternative.trim().to_owned()].into_iter()), Either::Right)
+}
+
+impl Note {
     fn apply(&self, table: &mut Table, wish: &mut Wish) {
         let own = &mut table.statistics;
         own.ids_per_sample = self.ids_per_sample.map(|count| count.0).or(own.ids_per_sample);
