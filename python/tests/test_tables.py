@@ -138,6 +138,14 @@ def on_four(placed, other, sparse, wide_deep, folder):
     optimizers = adamw(model, eager)
     train(model, eager, placed, optimizers)
 
+    # A rare feature may have no ids at all.
+    batch = eager.batch(SAMPLES, 0)
+    batch |= {"values": batch["values"][:0], "offsets": torch.zeros_like(batch["offsets"])}
+    (due := eager(**batch)).backward()
+    close(model.step(batch), due.detach())
+    close(*({name: it.grad for name, it in own.named_parameters()} for own in (model, eager)))
+    eager.zero_grad()
+
     # Only one rank has the sample, and all must stop.
     for wrong in (3, -1):
         batch = eager.batch(SAMPLES, 0)

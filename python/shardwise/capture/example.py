@@ -109,13 +109,15 @@ class Example:
         """Checks the shapes against the upper bounds. Tensors that are left out follow the others."""
         sizes: dict[str | None, int] = {}
         for name, shape in shapes.items():
-            if 0 in shape or any(size > most for size, most in zip(shape, self.shapes[name], strict=True)):
-                cure = "give no empty tensor" if 0 in shape else "plan with the largest batch that you will use"
+            # A jagged feature may have no ids.
+            is_empty = 0 in shape and (len(shape) > 1 or all(0 in other for other in shapes.values()))
+            if is_empty or any(size > most for size, most in zip(shape, self.shapes[name], strict=True)):
+                cure = "give no empty tensor" if is_empty else "plan with the largest batch that you will use"
                 raise BadInputError(
                     f"`{name}` has shape {list(shape)}, but the plan is for at most {self.shapes[name]}: {cure}"
                 )
             sizes = dict(zip(self.size_names[name], shape, strict=True)) | sizes
-        others = _resized(self.shapes, self.size_names, {name: size for name, size in sizes.items() if name})
+        others = _resized(self.shapes, self.size_names, {name: size for name, size in sizes.items() if name and size})
         return {name: tuple(shapes.get(name, others[name])) for name in self.names}
 
     def call(self, module: torch.nn.Module, loss: Loss | None, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:

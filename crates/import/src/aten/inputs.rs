@@ -110,9 +110,9 @@ pub fn admitted<'p>(exported: &'p Exported, shapes: &Shapes) -> Option<Symbols<'
     (fits && (is_example || (is_in_range && notes.guards.iter().all(holds)))).then_some(symbols)
 }
 
-/// The export takes every size to be at least 2, and runs at 1 all the same.
+/// The export takes every size to be at least 2, and runs at 1 all the same, and at 0 where a capture allows it.
 fn range(program: &Program, symbol: &str) -> RangeInclusive<u64> {
     let range = program.range_constraints.get(symbol);
-    let least = range.and_then(|range| range.min_val).filter(|&least| least > 2).unwrap_or(1) as u64;
+    let least = range.and_then(|range| range.min_val).filter(|&least| least > 2).unwrap_or(0) as u64;
     least..=range.and_then(|range| range.max_val).map_or(u64::MAX, |most| most as u64)
 }

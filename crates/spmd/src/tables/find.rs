@@ -101,7 +101,7 @@ impl Finder<'_> {
         let is_sound = |lookup: &Lookup| {
             // An id and its bag travel as one number.
             let fits = lookup.bags.checked_mul(graph.tensors[table].ty.shape[0]).is_some_and(|keys| keys < 1 << 62);
-            fits && lookup.id_count > 0
+            fits && (lookup.id_count > 0 || lookup.offsets.is_some())
                 && lookup.bags > 0
                 && self.is_fed[lookup.ids]
                 && lookup.sources().all(|source| self.flow.root_of(source).is_none())
