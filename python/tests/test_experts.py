@@ -95,10 +95,14 @@ def test_any_of_the_inputs_may_be_trained(gated, trained):
 
 def refuse_id(plan):
     model = shardwise.parallelize(Routed(True), plan)
-    with pytest.raises(shardwise.BadInputError, match="out of range: there are 3"):
-        model.step({"x": torch.randn(7, 4), "ids": torch.full((7, 2), 3)})
+    # Only one rank has the token, and both must stop.
+    for wrong in (3, -4):
+        ids = torch.zeros(7, 2, dtype=torch.int64)
+        ids[0, 0] = wrong
+        with pytest.raises(shardwise.BadInputError, match="out of range: there are 3"):
+            model.step({"x": torch.randn(7, 4), "ids": ids})
 
 
 def test_an_id_out_of_range_is_an_error():
     batch = {"x": torch.randn(7, 4), "ids": torch.zeros(7, 2, dtype=torch.int64)}
-    on_ranks(1, refuse_id, shardwise.plan(Routed(True), batch, cluster="cpu:1"))
+    on_ranks(2, refuse_id, shardwise.plan(Routed(True), batch, cluster="cpu:2", recipe="dp=2,ep=2"))

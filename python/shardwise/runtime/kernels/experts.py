@@ -23,15 +23,19 @@ class Routes:
         ids = ids.flatten().long()
         keys, order = torch.where(ids < 0, ids + experts, ids).sort(stable=True)
         edges = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
-        counts = torch.cat([edges[start : stop + 1].diff() for start, stop in stretches])
+        # The ids out of range are counted too, so that all of the group stop and none is left waiting.
+        wrong = self.rows - edges[-1:] + edges[:1]
+        counts = torch.cat([own for start, stop in stretches for own in (edges[start : stop + 1].diff(), wrong)])
         if self.group:
-            sent, counts = counts, counts.new_empty(self.group.size * len(held))
-            sizes = [len(held)] * self.group.size, [stop - start for start, stop in stretches]
+            sent, counts = counts, counts.new_empty(self.group.size * (len(held) + 1))
+            sizes = [len(held) + 1] * self.group.size, [stop - start + 1 for start, stop in stretches]
             self.group.all_to_all(counts, sent, sizes)()
+        counts = counts.view(-1, len(held) + 1)
+        counts, wrong = counts[:, :-1].flatten(), counts[:, -1].sum(0, keepdim=True)
         # The one wait for the device.
-        numbers = torch.cat([edges, counts]).tolist()
+        *numbers, is_wrong = torch.cat([edges, counts, wrong]).tolist()
         starts, arriving = numbers[: experts + 1], numbers[experts + 1 :]
-        if (starts[0], starts[-1]) != (0, self.rows):
+        if is_wrong:
             raise BadInputError(f"an expert's id in '{call.name}' is out of range: there are {experts}")
 
         self.order = torch.cat([order[starts[start] : starts[stop]] for start, stop in stretches])
