@@ -44,8 +44,13 @@ impl<'a> Search<'a> {
                     .into()
             }
             Err(operator) if microbatches > 1 => format!(
-                "the batch cannot be taken in microbatches, since {} needs all its samples at once: take it whole",
-                describe::place(self.flow, *operator)
+                "the batch cannot be taken in microbatches, since {} needs all its samples at once: {}",
+                describe::place(self.flow, *operator),
+                recipe.map_or("give --microbatches 1".to_owned(), |own| format!(
+                    "set microbatch={} in the recipe, which is all of a replica's samples{}",
+                    samples.div_ceil(own.dp * own.fsdp),
+                    if own.microbatch.is_none() { " (in a pipeline the default is 1)" } else { "" }
+                ))
             ),
             _ if microbatches > samples.min(MOST_MICROBATCHES) => format!(
                 "{microbatches} microbatches are too many: the batch has {samples} samples, and the limit is {MOST_MICROBATCHES}"

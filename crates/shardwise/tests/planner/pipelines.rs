@@ -154,7 +154,7 @@ fn a_model_that_mixes_its_samples_is_never_given_microbatches() {
     assert!(plan(&model(1), "h100:1", &within(12 << 20)).pipeline.microbatches > 1);
     assert!(shortfall(&model(0), "h100:1", &within(12 << 20)).least_bytes > 24 << 20);
     let error = try_plan(&model(0), "h100:1", &recipe("microbatch=64")).unwrap_err().to_string();
-    assert!(error.contains("mix needs all its samples"), "{error}");
+    assert!(error.contains("mix needs all its samples at once: set microbatch="), "{error}");
 }
 
 #[test]
