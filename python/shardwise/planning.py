@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -62,7 +63,10 @@ class Plan:
 
     def export(self, to: str, path: str | os.PathLike[str] | None = None) -> str:
         """What `shardwise export --to` gives, which is also written to `path`."""
-        return self.native.export(to, path)
+        text = self.native.export(to, path)
+        for difference in json.loads(text).get("differences", ()):
+            warnings.warn(difference, stacklevel=2)
+        return text
 
     def local(self, batch: Any) -> Any:
         """This rank's part of a global batch, which `step` and the parallel module take in its place."""

@@ -1,5 +1,6 @@
 //! `shardwise export`.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
@@ -21,8 +22,12 @@ pub struct ExportArgs {
 
 pub fn run(args: &ExportArgs) -> Result<String, Error> {
     let plan = Plan::load(&args.plan)?;
-    match &args.output {
+    let text = match &args.output {
         Some(path) => plan.export_to(args.to, path).map(|()| String::new()),
         None => plan.export(args.to),
+    }?;
+    for difference in plan.differences(args.to) {
+        let _ = writeln!(io::stderr(), "warning: {difference}");
     }
+    Ok(text)
 }

@@ -195,8 +195,13 @@ fn notes(plan: &Plan) -> String {
         if search.meshes == 1 { "1 mesh".to_owned() } else { format!("{} meshes", search.meshes) }
     );
     let mut text = match plan.recipe {
+        Some(_) if search.meshes == 0 && plan.tables.is_some() => {
+            format!("Placed the tables in {time}; the rest is priced as {}.\n", plan.recipe.iter().join(""))
+        }
         Some(_) if search.meshes == 0 => format!("Priced in {time}; {quality}.\n"),
-        Some(_) if plan.tables.is_some() => format!("{searched}; all but the tables follows the recipe.\n"),
+        Some(_) if plan.tables.is_some() => {
+            format!("{searched}; besides the tables, nothing simulates faster than {}.\n", plan.recipe.iter().join(""))
+        }
         Some(_) => format!("{searched}, and found nothing that simulates faster than this baseline.\n"),
         None => format!("{searched}; {quality}.\n"),
     };

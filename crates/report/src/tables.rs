@@ -33,6 +33,12 @@ pub fn tables(plan: &Plan) -> Option<String> {
             }
         };
     }
+    if tables.is_fallback {
+        text += "  The optimizer is fused because nothing fits with dense gradients.\n";
+        if tables.host_bytes == 0 {
+            text += "  If the model fits with --table-optimizer sparse, parallelize runs that plan.\n";
+        }
+    }
     if tables.needs_torchrec().is_some() {
         text += "  Only TorchRec runs this: shardwise export PLAN --to torchrec.\n";
     }

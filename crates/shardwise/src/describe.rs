@@ -60,6 +60,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         operators,
         parameters,
         tables: None,
+        unchosen_tables: None,
         routes: chosen.program.steps.iter().flat_map(|step| transfers(flow, &chosen.program, step)).collect(),
         inputs: record::inputs(flow, &chosen.program),
         holdings: record::holdings(flow, &chosen.sharding),

@@ -75,10 +75,10 @@ pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan,
         )));
     }
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
-    let (placed, found) = options.install(|| Unplaced::new(&search)?.solve())??;
+    let ((placed, found), remarks) = options.install(|| Unplaced::new(&search)?.solve())??;
     let search = placed.as_ref().map(|flow| search.with_tables(flow)).unwrap_or(search);
     shardwise_spmd::check(&found.chosen.program, search.flow)?;
-    let plan = describe::plan(model, &search, &found, start);
+    let plan = remarks.added_to(describe::plan(model, &search, &found, start));
     problem_file::emit(&search, &found)?;
     Ok(plan)
 }

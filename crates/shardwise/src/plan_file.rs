@@ -36,6 +36,9 @@ pub struct Plan {
     /// The embedding tables that are placed, and so are not among the parameters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub tables: Option<TablesPlan>,
+    /// The best placement, if cutting the tables along the mesh was faster. Only `export` reads it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unchosen_tables: Option<TablesPlan>,
     /// Every change of layout, in the order in which they start.
     pub routes: Vec<Transfer>,
     pub inputs: Vec<InputPlan>,

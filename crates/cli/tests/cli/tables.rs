@@ -40,6 +40,26 @@ fn small_tables_are_repeated_and_large_ones_spread_evenly() {
     assert!((tables.device_bytes as f64) < 1.05 * 16.0 * 24_036_595_969.0 / 8.0);
     assert!(plan.baselines.iter().all(|own| own.step_seconds > plan.predicted.step_seconds));
     assert_eq!(plan.routes.iter().filter(|route| route.kind == "all_to_all").count(), 3);
+    let export = exported(&plan);
+    assert!(export.status == 0 && [export.out, export.error].iter().all(|text| text.contains("updates every row")));
+}
+
+#[test]
+fn the_default_is_no_slower_than_tables_pinned_by_columns() {
+    let plan =
+        |pin: &str| Plan::from_json(&shardwise(&format!("{DLRM} --cluster h100:64 --mesh 64{pin}")).out).unwrap();
+    let (free, pinned) = (plan(""), plan(" --pin tables.*.weight=[[1,64]]"));
+    assert!(free.predicted.step_seconds <= pinned.predicted.step_seconds);
+    let export = exported(&free);
+    assert!(export.status == 0 && export.error.contains("cuts its tables along the mesh"), "{}", export.error);
+}
+
+#[test]
+fn a_name_lists_tables_and_ranges_of_them() {
+    let notes = "[[table]]\nname = 'tables.{0, 2-3 ,5}'\nids_per_sample = 7";
+    let (_, tables) = planned(&with_file(&format!("{TINY} --cluster h100:2 --table-optimizer fused --tables"), notes));
+    let noted = tables.placed.iter().filter(|own| own.ids_per_sample == [7.0]).map(|own| own.name.clone());
+    assert_eq!(noted.sorted().collect_vec(), [0, 2, 3, 5].map(|at| format!("tables.{at}.weight")));
 }
 
 #[test]
@@ -51,6 +71,7 @@ fn a_limit_that_forces_host_memory_is_met_and_exported() {
     assert!(tight.host_bytes > 0 && tight.seconds > roomy.seconds);
 
     let file: Value = serde_json::from_str(&exported(&plan).out).unwrap();
+    assert_eq!(file["differences"], serde_json::json!([]));
     for (own, table) in file["tables"].as_array().unwrap().iter().zip_eq(&tight.placed) {
         assert_eq!(own["compute_kernel"] == "fused_uvm_caching", table.placing.cache.is_some());
         let area = |shard: &Value| shard["sizes"][0].as_u64().unwrap() * shard["sizes"][1].as_u64().unwrap();
@@ -62,7 +83,8 @@ fn a_limit_that_forces_host_memory_is_met_and_exported() {
 #[test]
 fn tables_are_fused_only_if_nothing_else_fits() {
     let words = "plan testdata/models/tiny/dlrm.onnx --dim batch=2 --json --cluster h100:1 --memory 400000";
-    assert_eq!(planned(&shardwise(words)).1.optimizer, TableOptimizer::Fused);
+    let (_, tables) = planned(&shardwise(words));
+    assert_eq!((tables.optimizer, tables.is_fallback), (TableOptimizer::Fused, true));
     assert_eq!(shardwise(&format!("{words} --table-optimizer dense")).status, 3);
 }
 
@@ -114,8 +136,12 @@ fn what_cannot_be_placed_or_exported_is_refused_with_its_cause() {
     };
     let uneven = planned(&noted("placement = 'rows'\ndevices = [0, 1, 1]")).0;
     let cut = Plan { tables: None, ..uneven.clone() };
+    let fused = format!("{TINY} --cluster h100:4 --table-optimizer fused");
     for (outcome, cause) in [
         (noted("[[table]]\nname = 'table.1'"), "nearest names are tables.1.weight"),
+        (noted("[[table]]\nname = 'tables.{0,99}'"), "'tables.99', from 'tables.{0,99}',"),
+        (noted("[[table]]\nname = 'tables.{2-99999999999}'"), "matches no table"),
+        (with_file(&format!("{TINY} --cluster h100:4 --tables"), "[table]\nname = '*'"), "two pairs of brackets"),
         (noted("distinct = 30"), "at most 1"),
         (noted("pooling = 3"), "ids_per_sample"),
         (noted("fields = [400, 500]"), "they have 900"),
@@ -128,6 +154,7 @@ fn what_cannot_be_placed_or_exported_is_refused_with_its_cause() {
         ),
         (exported(&uneven), "cuts rows evenly"),
         (exported(&cut), "places no table"),
+        (exported(&planned(&shardwise(&format!("{fused} --recipe fsdp=4"))).0), "--recipe dp=4"),
     ] {
         assert!(outcome.status == 2 && outcome.error.contains(cause), "{cause}: {}", outcome.error);
     }

@@ -25,6 +25,13 @@ impl Plan {
         text.map_err(Error::Options)
     }
 
+    /// Where the target will do something else than was priced. The export lists them too.
+    pub fn differences(&self, target: Target) -> Vec<String> {
+        match target {
+            Target::TorchRec => torchrec::differences(self),
+        }
+    }
+
     /// Writes the whole file or leaves `path` as it was.
     pub fn export_to(&self, target: Target, path: impl AsRef<Path>) -> Result<(), Error> {
         let text = self.export(target)?;

@@ -2,8 +2,9 @@
 
 use itertools::Itertools;
 use serde::Serialize;
+use shardwise_layout::{Mesh, Shape};
 
-use crate::plan_file::TablePlan;
+use crate::plan_file::{TablePlan, TablesPlan};
 use crate::tables::forms::chunks;
 use crate::{Optimizer, Plan, Spread, TableOptimizer};
 
@@ -17,6 +18,7 @@ struct File<'a> {
     /// For each device.
     batch_size: Option<u64>,
     optimizer: Option<&'static str>,
+    differences: Vec<String>,
     tables: Vec<Table<'a>>,
 }
 
@@ -40,9 +42,54 @@ struct Shard {
     sizes: [u64; 2],
 }
 
+fn placement(plan: &Plan) -> Option<&TablesPlan> {
+    plan.tables.as_ref().or(plan.unchosen_tables.as_ref())
+}
+
+/// The first parameter besides the tables that is stored cut, or used otherwise than on a device's own samples.
+fn not_data_parallel<'a>(plan: &'a Plan, tables: &TablesPlan) -> Option<&'a str> {
+    let mesh = Mesh::new(&*plan.mesh).ok()?;
+    let is_cut = |text: &str| Shape::parse(text, &mesh).is_none_or(|(_, layout)| !layout.cut_axes().is_empty());
+    let stored =
+        plan.parameters.iter().filter(|own| plan.pipeline.stages > 1 || is_cut(&own.state) || is_cut(&own.used));
+    let operators = plan.operators.iter().filter(|own| own.cuts.iter().flatten().any(|cut| cut != "batch"));
+    let names = stored.map(|own| &own.name).chain(operators.flat_map(|own| &own.parameters));
+    names.map(String::as_str).find(|&name| tables.placed.iter().all(|table| table.name != name))
+}
+
+/// Where TorchRec will do something else than was priced.
+pub(super) fn differences(plan: &Plan) -> Vec<String> {
+    let Some(tables) = placement(plan) else { return Vec::new() };
+    let cut = plan.tables.is_none().then(|| {
+        "the plan cuts its tables along the mesh; this is the best placement that was found, and its time is not the plan's"
+            .to_owned()
+    });
+    let update = match tables.optimizer {
+        _ if !tables.placed.iter().any(|own| own.trainable) => None,
+        TableOptimizer::Dense => Some(
+            "the plan updates every row in each step, and TorchRec only those that are read: time and memory differ, and \
+             with momentum, Adam or weight decay so do the trained weights",
+        ),
+        TableOptimizer::Sparse => Some(
+            "the plan stores sparse gradients, and TorchRec updates within the backward pass: time and memory differ",
+        ),
+        TableOptimizer::Fused | TableOptimizer::RowwiseAdagrad => None,
+    };
+    let update = update.map(|text| format!("{text}. To price what TorchRec runs, {CURE}"));
+    let rest = not_data_parallel(plan, tables)
+        .map(|name| format!("TorchRec runs all but the tables data parallel, and the plan does not, as with {name}"));
+    [cut, update, rest].into_iter().flatten().collect()
+}
+
 pub(super) fn export(plan: &Plan) -> Result<String, String> {
-    let tables =
-        plan.tables.as_ref().ok_or(format!("the plan places no table, so TorchRec has no use for it: {CURE}"))?;
+    let tables = placement(plan).ok_or(format!("the plan places no table, so TorchRec has no use for it: {CURE}"))?;
+    // Such a plan is made for TorchRec alone, so it must be what TorchRec runs.
+    if let Some(name) = not_data_parallel(plan, tables).filter(|_| tables.optimizer.is_fused()) {
+        return Err(format!(
+            "TorchRec runs all but the tables data parallel, and the plan cuts {name}: plan with --recipe dp={} and no pins",
+            plan.cluster.devices
+        ));
+    }
     let (world_size, local_world_size) = (plan.cluster.devices, plan.cluster.node_size());
     let optimizer = (!plan.job.inference).then_some(match (tables.optimizer, plan.job.optimizer) {
         (TableOptimizer::RowwiseAdagrad, _) => "exact_row_wise_adagrad",
@@ -52,7 +99,8 @@ pub(super) fn export(plan: &Plan) -> Result<String, String> {
     });
     let batch_size = plan.model.samples.map(|samples| samples.div_ceil(world_size.max(1)));
     let tables = tables.placed.iter().map(|own| table(own, world_size, local_world_size)).try_collect()?;
-    let file = File { format: 1, world_size, local_world_size, batch_size, optimizer, tables };
+    let file =
+        File { format: 1, world_size, local_world_size, batch_size, optimizer, differences: differences(plan), tables };
     Ok(serde_json::to_string_pretty(&file).expect("it is plain data") + "\n")
 }
 

@@ -16,13 +16,13 @@ use self::forms::Pricer;
 pub use self::notes::TableNotes;
 use self::notes::Wish;
 use self::place::Placer;
+use self::record::TablesPlan;
 use crate::search::{Found, Search};
-use crate::{Error, Method, Objective};
+use crate::{Error, Method, Objective, Options, Plan, Recipe};
 
-/// Unasked, tables are placed only if they have this share of the parameters. Short of the second, or if that loses to a
-/// baseline, they are also cut along the mesh like any parameter, and the faster plan is kept.
+/// Unasked, tables are placed only if they have this share of the parameters. They are then also cut along the mesh like
+/// any parameter, which takes fewer launches, and the faster plan is kept.
 const MOST: f64 = 0.5;
-const NEARLY_ALL: f64 = 0.9;
 /// A plan that leaves this much of the limit has not been squeezed by it.
 const SLACK: f64 = 0.1;
 /// When memory is short, the rest of the model is left these multiples of what it would like.
@@ -44,6 +44,20 @@ impl TableOptions {
 
 /// The best plan, with the flow that it is for if that has placed tables.
 pub(crate) type Solved<'a> = (Option<Flow<'a>>, Found);
+
+/// What the search learned of the tables that its best plan does not show.
+#[derive(Default)]
+pub(crate) struct Remarks {
+    is_fallback: bool,
+    unchosen: Option<TablesPlan>,
+}
+
+impl Remarks {
+    pub fn added_to(self, plan: Plan) -> Plan {
+        let tables = plan.tables.map(|tables| TablesPlan { is_fallback: self.is_fallback, ..tables });
+        Plan { unchosen_tables: self.unchosen.filter(|_| tables.is_none()), tables, ..plan }
+    }
+}
 
 /// A model's tables, before they are placed.
 pub(crate) struct Unplaced<'s, 'a> {
@@ -96,27 +110,32 @@ impl<'s, 'a> Unplaced<'s, 'a> {
         Ok(Self { plain, tables, wishes })
     }
 
-    pub fn solve(&self) -> Result<Solved<'a>, Error> {
+    pub fn solve(&self) -> Result<(Solved<'a>, Remarks), Error> {
         let (plain, given) = (self.plain, &self.plain.options.tables);
         let cut = || plain.run().map(|found| (None, found));
         if self.tables.is_empty() {
-            return cut();
+            return Ok((cut()?, Remarks::default()));
         }
-        let must_fuse = || self.wishes.iter().any(Wish::is_on_host) || !self.could_be_dense();
+        let is_on_host = self.wishes.iter().any(Wish::is_on_host);
+        let must_fuse = || is_on_host || !self.could_be_dense();
         let optimizer = given.optimizer.or_else(|| must_fuse().then_some(TableOptimizer::Fused));
         let (mut baselines, mut best) =
             rayon::join(|| plain.baselines(), || self.placed(optimizer.unwrap_or_default()));
-        let is_beaten = |own: &Solved| baselines.iter().any(|other| other.fits && other.step_seconds < seconds(own));
-        let is_settled =
-            best.as_ref().is_ok_and(|own| !is_beaten(own)) && share(&self.tables, plain.flow) >= NEARLY_ALL;
-        if optimizer.is_none() && !given.are_given() && !is_settled {
+        let mut unchosen = None;
+        if optimizer.is_none() && !given.are_given() {
+            if let Ok((Some(flow), found)) = &best {
+                unchosen = Some(TablesPlan::new(flow, plain.cluster, &found.chosen.sharding.mesh));
+            }
             let other = cut().inspect(|(_, found)| baselines.clone_from(&found.baselines));
             best = better(best, other);
         }
         if optimizer.is_none() && matches!(best, Err(Error::NothingFits(_))) {
             best = better(best, self.placed(TableOptimizer::Fused));
         }
-        best.map(|(flow, found)| (flow, Found { baselines, ..found }))
+        let (flow, found) = best?;
+        let is_fused = flow.as_ref().is_some_and(|flow| flow.tables.setting.optimizer.is_fused());
+        let is_fallback = is_fused && given.optimizer.is_none() && !is_on_host;
+        Ok(((flow, Found { baselines, ..found }), Remarks { is_fallback, unchosen }))
     }
 
     /// Whether all devices together hold the tables with dense gradients.
@@ -126,14 +145,29 @@ impl<'s, 'a> Unplaced<'s, 'a> {
         self.tables.iter().map(bytes).sum::<f64>() <= self.plain.limit as f64 * setting.devices as f64
     }
 
+    /// TorchRec runs all but the tables data parallel, so under its optimizers the rest is so wherever the user and the
+    /// limit allow it.
+    fn placed(&self, optimizer: TableOptimizer) -> Result<Solved<'a>, Error> {
+        let (plain, options) = (self.plain, self.plain.options);
+        let is_free = options.recipe.is_none() && plain.pinned.is_empty() && plain.may_be_plain();
+        if !(optimizer.is_fused() && is_free && options.mesh.as_ref().is_none_or(|mesh| mesh.rank() == 1)) {
+            return self.placed_with(optimizer, options);
+        }
+        let recipe = Some(Recipe { dp: plain.cluster.devices, ..Recipe::default() });
+        self.placed_with(optimizer, &Options { recipe, ..options.clone() })
+            .or_else(|_| self.placed_with(optimizer, options))
+    }
+
     /// Tables first take what they like. If that leaves too little, they start again from the least that they need,
     /// which shows what the rest would like, and the search tries some splits around that.
-    fn placed(&self, optimizer: TableOptimizer) -> Result<Solved<'a>, Error> {
+    fn placed_with(&self, optimizer: TableOptimizer, options: &Options) -> Result<Solved<'a>, Error> {
         let (pricer, limit) = (Pricer::new(self.plain.cluster, self.setting(optimizer)), self.plain.limit);
         let placer = Placer::new(&pricer, &self.tables, &self.wishes);
         let flow = |placings| self.flow_with(placings, optimizer);
         let search = |flow: Flow<'a>| {
-            let found = self.plain.with_tables(&flow).run()?;
+            let mut search = self.plain.with_tables(&flow);
+            search.options = options;
+            let found = search.run()?;
             Ok((Some(flow), found))
         };
         let (limit, held) = (limit as f64, |flow: &Flow| flow.tables.most(|load| load.state()));

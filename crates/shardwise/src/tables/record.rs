@@ -3,7 +3,7 @@
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use shardwise_cost::{Machine, Stages};
+use shardwise_cost::{Cluster, Machine, Stages};
 use shardwise_layout::{Collective, Cuts, Mesh};
 use shardwise_spmd::tables::{Placing, Setting, Spread, Table, TableOptimizer, TableStep, Tables, find};
 use shardwise_spmd::{Action, Flow, Phase, Step, check_blocks};
@@ -14,6 +14,9 @@ use crate::{Error, Plan};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TablesPlan {
     pub optimizer: TableOptimizer,
+    /// The optimizer is fused only because nothing fits with dense updates.
+    #[serde(default)]
+    pub is_fallback: bool,
     /// Their share of a step, with nothing overlapped.
     pub seconds: f64,
     /// On the device that has the most, and in the host memory of the device that has the most there.
@@ -37,6 +40,31 @@ pub struct TablePlan {
 }
 
 impl TablesPlan {
+    pub(crate) fn new(flow: &Flow, cluster: &Cluster, mesh: &Mesh) -> Self {
+        let (graph, tables) = (flow.graph, &flow.tables);
+        let record = |table: &Table| TablePlan {
+            name: graph.tensors[table.parameter].name.clone(),
+            rows: table.rows,
+            columns: table.columns,
+            trainable: table.element.gradient,
+            pooled: table.lookups.iter().all(|lookup| lookup.answer.pools()),
+            ids_per_sample: table
+                .lookups
+                .iter()
+                .map(|lookup| table.ids_of(lookup) / lookup.samples as f64)
+                .collect_vec(),
+            placing: table.placing.clone(),
+        };
+        Self {
+            optimizer: tables.setting.optimizer,
+            is_fallback: false,
+            seconds: Machine::new(cluster, mesh, Stages::ONE, flow.job.software).tables_seconds(tables),
+            device_bytes: tables.most(|load| load.state()) as u64,
+            host_bytes: tables.most(|load| load.on_host) as u64,
+            placed: tables.tables.iter().map(record).collect(),
+        }
+    }
+
     /// What of the plan only TorchRec has, if anything.
     pub fn needs_torchrec(&self) -> Option<&'static str> {
         if self.placed.iter().any(|table| table.placing.cache.is_some()) {
@@ -90,23 +118,8 @@ pub(crate) fn describe(mut plan: Plan, flow: &Flow, mesh: &Mesh) -> Plan {
         own.outputs = vec![flow.shapes[lookup.output].notation(&layout)];
         own.cuts = (0..mesh.rank()).map(|axis| layout.part_on(axis).map(|_| "batch".to_owned())).collect();
     }
-    let record = |table: &Table| TablePlan {
-        name: graph.tensors[table.parameter].name.clone(),
-        rows: table.rows,
-        columns: table.columns,
-        trainable: table.element.gradient,
-        pooled: table.lookups.iter().all(|lookup| lookup.answer.pools()),
-        ids_per_sample: table.lookups.iter().map(|lookup| table.ids_of(lookup) / lookup.samples as f64).collect_vec(),
-        placing: table.placing.clone(),
-    };
     plan.model.trainable_parameters += tables.trained().map(|(_, table, _)| table.rows * table.columns).sum::<u64>();
-    plan.tables = Some(TablesPlan {
-        optimizer: tables.setting.optimizer,
-        seconds: Machine::new(&plan.cluster, mesh, Stages::ONE, flow.job.software).tables_seconds(tables),
-        device_bytes: tables.most(|load| load.state()) as u64,
-        host_bytes: tables.most(|load| load.on_host) as u64,
-        placed: tables.tables.iter().map(record).collect(),
-    });
+    plan.tables = Some(TablesPlan::new(flow, &plan.cluster, mesh));
     plan
 }
 

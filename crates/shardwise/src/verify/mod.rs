@@ -94,7 +94,7 @@ pub fn verify(
     let tables = Unplaced::new(&search)?;
     let (found, reference) = options.install(|| {
         let reference = || Reference::new(graph, flow.job, shardwise_kernels::sample(graph, trials.seed));
-        rayon::join(|| tables.solve(), reference)
+        rayon::join(|| tables.solve().map(|(solved, _)| solved), reference)
     })?;
     let (placed, found) = found?;
     let chosen_flow = placed.as_ref().unwrap_or(&flow);
