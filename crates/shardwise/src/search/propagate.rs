@@ -7,7 +7,8 @@ use num_integer::Integer;
 use shardwise_layout::{Axes, Mesh};
 use shardwise_spmd::Flow;
 
-use super::{FINE_MESHES, Search, Trial, best_objective};
+use super::plain::FINE_MESHES;
+use super::{Search, Trial, best_objective};
 use crate::classes::weight;
 use crate::pinned::Pinned;
 use crate::space::MOST_AXES;
