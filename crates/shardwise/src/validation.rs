@@ -16,9 +16,9 @@ pub const VALIDATED: [(Software, &str, Validation); 6] = [
     (Software::TorchEager, "A100", Validation { runs: 105, mean_error: 0.040 }),
     (Software::TorchEager, "H100", Validation { runs: 126, mean_error: 0.113 }),
     (Software::TorchCompile, "H100", Validation { runs: 6, mean_error: 0.039 }),
-    (Software::MegatronCore, "H100", Validation { runs: 17, mean_error: 0.151 }),
+    (Software::MegatronCore, "H100", Validation { runs: 17, mean_error: 0.140 }),
     (Software::MegatronCore, "B200", Validation { runs: 16, mean_error: 0.029 }),
-    (Software::Megatron2022, "A100", Validation { runs: 55, mean_error: 0.045 }),
+    (Software::Megatron2022, "A100", Validation { runs: 55, mean_error: 0.044 }),
 ];
 
 /// All the runs train every weight of a dense decoder with Adam, in 16 bits.

@@ -179,11 +179,13 @@ impl<'s, 'a> Unplaced<'s, 'a> {
         let lean = search(flow(placer.leanest()));
         let Ok((Some(least), found)) = &lean else { return first.into_iter().fold(lean, better) };
         let rest = found.chosen.peak.bytes as f64 - held(least);
+        let unsqueezed = found.chosen.overlap;
         let mut best = first.into_iter().fold(lean, better);
         // Squeezing a small rest gains the tables nothing.
         for share in SHARES.into_iter().filter(|&share| share >= 1.0 || rest > SLACK * limit) {
             let Some(trial) = placer.within(limit - share * rest).map(flow).map(search) else { break };
-            let is_enough = share >= 1.0 && trial.is_ok();
+            // A rest that fits only without its buckets is slower than it need be.
+            let is_enough = share >= 1.0 && trial.as_ref().is_ok_and(|own| own.1.chosen.overlap == unsqueezed);
             best = better(best, trial);
             if is_enough {
                 break;
