@@ -10,11 +10,13 @@ import transformers
 from shardwise.errors import BadInputError, ModelError
 
 _LABELLED_BY_TOKEN = ("LM", "LMHeadModel", "ForConditionalGeneration", "ForTokenClassification", "ForPreTraining")
+_MOST_LAYERS = 10_000
 
 
 def load(source: str, dims: Mapping[str, int], inference: bool) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     """`source` is a folder, a `config.json` or `hf:NAME`. No weights are read, and none of the model's own code."""
     try:
+        _check_depth(transformers.PreTrainedConfig.get_config_dict(source.removeprefix("hf:"))[0])
         config = transformers.AutoConfig.from_pretrained(source.removeprefix("hf:"), trust_remote_code=False)
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
@@ -26,6 +28,15 @@ def load(source: str, dims: Mapping[str, int], inference: bool) -> tuple[torch.n
     with torch.device("meta"):
         module = _architecture(source, config)(config)
     return module, _batch(module, dims, inference)
+
+
+def _check_depth(config: Mapping[str, Any]) -> None:
+    """Some configs list their layers as soon as they are made."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif key.endswith(("layer", "layers")) and isinstance(value, int) and value > _MOST_LAYERS:
+            raise ValueError(f"`{key}` is {value}; it may be at most {_MOST_LAYERS}")
 
 
 def _architecture(source: str, config: Any) -> Any:

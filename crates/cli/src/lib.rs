@@ -81,10 +81,12 @@ fn plan(args: &PlanArgs, reader: ModelReader, start: Instant) -> Result<(String,
     let (model, options) = (reader(&job.model, &job.model_options()?)?, job.options(start)?);
     if let [cluster] = clusters.as_slice() {
         let plan = with_progress(&options.progress, || shardwise::plan(&model, cluster, &options))?;
+        let text = if args.json { plan.to_json() } else { shardwise_report::summary(&plan) };
         if let Some(path) = &args.output {
-            plan.save(path)?;
+            // A full disk or a bad path does not lose the search.
+            plan.save(path).inspect_err(|_| _ = print(&text))?;
         }
-        return Ok((if args.json { plan.to_json() } else { shardwise_report::summary(&plan) }, true));
+        return Ok((text, true));
     }
     if args.output.is_some() || options.emit_problem.is_some() {
         return Err(Error::Options(

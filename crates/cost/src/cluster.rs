@@ -64,7 +64,7 @@ impl Cluster {
         };
         let invalid = |cause| ClusterError::Invalid { path: source.to_owned(), cause };
         let (name, file) = if is_path(source) {
-            let text = std::fs::read_to_string(source)
+            let text = shardwise_text::read(source.as_ref())
                 .map_err(|cause| ClusterError::Unreadable { path: source.to_owned(), cause })?;
             let stem = Path::new(source).file_stem().unwrap_or_default().to_string_lossy().into_owned();
             (stem, ClusterFile::parse(&text).map_err(invalid)?)

@@ -4,12 +4,14 @@ use std::num::NonZeroU64;
 
 use itertools::Itertools;
 use serde::Deserialize;
+use shardwise_text::{from_toml, share};
 
 use crate::cluster::{Cluster, ClusterError, Level, parse_count};
 use crate::device::Device;
 use crate::presets;
 use crate::units::{Bandwidth, FlopRate, Quantity, Size, Time};
 
+const MOST_LEVELS: usize = 16;
 const DEFAULT_COMPUTE_EFFICIENCY: f64 = 0.65;
 const DEFAULT_MEMORY_EFFICIENCY: f64 = 0.8;
 const DEFAULT_LINK_EFFICIENCY: f64 = 0.85;
@@ -36,12 +38,15 @@ struct DeviceTable {
     memory: Option<Quantity<Size>>,
     reserve: Option<Quantity<Size>>,
     memory_bandwidth: Option<Quantity<Bandwidth>>,
-    memory_efficiency: Option<Share>,
+    #[serde(default, deserialize_with = "share")]
+    memory_efficiency: Option<f64>,
     host_bandwidth: Option<Quantity<Bandwidth>>,
     bf16_flops: Option<Quantity<FlopRate>>,
     fp32_flops: Option<Quantity<FlopRate>>,
-    compute_efficiency: Option<Share>,
-    attention_efficiency: Option<Share>,
+    #[serde(default, deserialize_with = "share")]
+    compute_efficiency: Option<f64>,
+    #[serde(default, deserialize_with = "share")]
+    attention_efficiency: Option<f64>,
     kernel_time: Option<Quantity<Time>>,
 }
 
@@ -51,28 +56,13 @@ struct LevelTable {
     name: String,
     size: Option<NonZeroU64>,
     bandwidth: Option<Quantity<Bandwidth>>,
-    efficiency: Option<Share>,
+    #[serde(default, deserialize_with = "share")]
+    efficiency: Option<f64>,
     latency: Option<Quantity<Time>>,
     step_latency: Option<Quantity<Time>>,
     startup: Option<Quantity<Time>>,
     switched: Option<bool>,
     all_reduce_bandwidth: Option<Quantity<Bandwidth>>,
-}
-
-#[derive(Deserialize)]
-#[serde(try_from = "f64")]
-struct Share(f64);
-
-impl TryFrom<f64> for Share {
-    type Error = &'static str;
-
-    fn try_from(share: f64) -> Result<Self, Self::Error> {
-        if share > 0.0 && share <= 1.0 {
-            Ok(Self(share))
-        } else {
-            Err("an efficiency is above 0 and at most 1, such as 0.8")
-        }
-    }
 }
 
 impl ClusterFile {
@@ -84,14 +74,17 @@ impl ClusterFile {
 
     /// Reads a file, and fills in what it leaves to its preset.
     pub fn parse(text: &str) -> Result<Self, String> {
-        let mut file: Self = toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())?;
-        if let Some(name) = file.level.iter().map(|level| &level.name).duplicates().next() {
+        let mut file: Self = from_toml(text)?;
+        if file.level.len() > MOST_LEVELS {
+            return Err(format!("it has {} levels, and the limit is {MOST_LEVELS}", file.level.len()));
+        }
+        if let Some(name) = file.level.iter().map(LevelTable::key).duplicates().next() {
             return Err(format!("two levels are named '{name}': give each its own name"));
         }
         let Some(preset) = &file.preset else { return Ok(file) };
         let (_, mut base) = Self::preset(preset).map_err(|error| error.to_string())?;
         for level in file.level {
-            match base.level.iter().position(|known| known.name == level.name) {
+            match base.level.iter().position(|known| known.key() == level.key()) {
                 Some(index) => {
                     let known = base.level.remove(index);
                     base.level.insert(index, level.or(known));
@@ -120,10 +113,10 @@ impl ClusterFile {
                 parse_count(&count.to_string()).map_err(|error| error.to_string())?
             }
         };
-        let outermost = self.level.len().checked_sub(1).ok_or("there is no network: add a [[level]] or a `preset`")?;
+        let outermost = self.level.last().ok_or("there is no network: add a [[level]] or a `preset`")?.name.clone();
         let (mut levels, mut joined) = (Vec::new(), 1u64);
-        for (index, table) in self.level.into_iter().enumerate() {
-            let level = table.into_level((index == outermost).then(|| devices.div_ceil(joined)))?;
+        for table in self.level {
+            let level = table.into_level(&outermost, devices.div_ceil(joined))?;
             joined = joined.saturating_mul(level.size);
             levels.push(level);
         }
@@ -163,12 +156,12 @@ impl DeviceTable {
             memory_bytes,
             reserve_bytes,
             memory_bandwidth: self.memory_bandwidth.ok_or_else(|| missing("memory_bandwidth = \"3.35 TB/s\""))?.get(),
-            memory_efficiency: self.memory_efficiency.map_or(DEFAULT_MEMORY_EFFICIENCY, |share| share.0),
+            memory_efficiency: self.memory_efficiency.unwrap_or(DEFAULT_MEMORY_EFFICIENCY),
             host_bandwidth: self.host_bandwidth.map_or(DEFAULT_HOST_BANDWIDTH, Quantity::get),
             bf16_flops: self.bf16_flops.ok_or_else(|| missing("bf16_flops = \"989 TFLOP/s\""))?.get(),
             fp32_flops: self.fp32_flops.ok_or_else(|| missing("fp32_flops = \"67 TFLOP/s\""))?.get(),
-            compute_efficiency: self.compute_efficiency.map_or(DEFAULT_COMPUTE_EFFICIENCY, |share| share.0),
-            attention_efficiency: self.attention_efficiency.map(|share| share.0),
+            compute_efficiency: self.compute_efficiency.unwrap_or(DEFAULT_COMPUTE_EFFICIENCY),
+            attention_efficiency: self.attention_efficiency,
             kernel_seconds: self.kernel_time.map_or(DEFAULT_KERNEL_SECONDS, Quantity::get),
         })
     }
@@ -180,12 +173,16 @@ fn default_reserve(memory_bytes: u64) -> u64 {
 }
 
 impl LevelTable {
+    fn key(&self) -> String {
+        self.name.trim().to_lowercase()
+    }
+
     fn or(self, base: Self) -> Self {
         // What a switch adds up per second was measured on the preset's links, and says nothing of others.
         let all_reduce_bandwidth =
             base.all_reduce_bandwidth.filter(|_| self.bandwidth.is_none() && self.switched != Some(false));
         Self {
-            name: self.name,
+            name: base.name,
             size: self.size.or(base.size),
             bandwidth: self.bandwidth.or(base.bandwidth),
             efficiency: self.efficiency.or(base.efficiency),
@@ -197,13 +194,14 @@ impl LevelTable {
         }
     }
 
-    fn into_level(self, default_size: Option<u64>) -> Result<Level, String> {
+    /// The outermost level needs no size: it joins all the `units` that there are.
+    fn into_level(self, outermost: &str, units: u64) -> Result<Level, String> {
         let missing = |line| format!("level '{}' needs a line such as `{line}`", self.name);
-        let size = self.size.map(NonZeroU64::get).or(default_size);
+        let size = self.size.map(NonZeroU64::get).or((self.name == outermost).then_some(units));
         Ok(Level {
-            size: size.ok_or_else(|| missing("size = 8") + ", since another level lies outside it")?,
+            size: size.ok_or_else(|| format!("{}, since level '{outermost}' lies outside it", missing("size = 8")))?,
             bandwidth: self.bandwidth.ok_or_else(|| missing("bandwidth = \"400 Gb/s\""))?.get(),
-            efficiency: self.efficiency.map_or(DEFAULT_LINK_EFFICIENCY, |share| share.0),
+            efficiency: self.efficiency.unwrap_or(DEFAULT_LINK_EFFICIENCY),
             latency: self.latency.ok_or_else(|| missing("latency = \"20us\""))?.get(),
             step_latency: self.step_latency.map_or(0.0, Quantity::get),
             startup: self.startup.map(Quantity::get),

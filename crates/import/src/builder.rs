@@ -6,22 +6,20 @@ use itertools::Itertools;
 use ndarray::{ArrayD, arr0, arr1};
 use shardwise_graph::{
     DType, Graph, Imbalance, Op, Operator, OperatorId, Source, TensorId, TensorType, Values,
-    ops::{Cast, Expand, Range, Reduce, Reduction, Reshape, Slice, SliceRange, Transpose, Unary},
+    ops::{Cast, Expand, Range, Reduce, Reduction, Reshape, Slice, SliceRange, Transpose},
 };
 
 use crate::{
     bounds,
     error::{Result, ensure, error},
+    limits::{self, MOST_FOLDED_ELEMENTS},
     passes::simplify,
 };
 
 /// The most elements of a folded tensor. Shape arithmetic fits, and masks and position tables stay operators.
 pub(crate) const FOLD_LIMIT: u64 = 1024;
-
-pub(crate) fn check_size(ty: &TensorType) -> Result<()> {
-    Op::from(Unary::Identity).infer(&[ty])?;
-    Ok(())
-}
+/// The most terms of an einsum that is folded.
+const MOST_FOLDED_TERMS: u128 = 1 << 20;
 
 /// Whether two runs of an operator on the same inputs are known to agree.
 pub(crate) fn is_pure(op: &Op) -> bool {
@@ -48,6 +46,7 @@ pub(crate) struct Builder {
     /// What routed experts are given.
     pub imbalance: Imbalance,
     producers: Vec<Option<OperatorId>>,
+    folded_elements: u64,
     name: String,
     scope: String,
 }
@@ -73,7 +72,7 @@ impl Builder {
 
     /// Adds an input, a parameter or a constant.
     pub fn source(&mut self, name: &str, ty: TensorType, source: Source) -> Result<TensorId> {
-        check_size(&ty).map_err(|cause| error!("`{name}`: {cause}"))?;
+        limits::check_type(&ty).map_err(|cause| error!("`{name}`: {cause}"))?;
         Ok(self.graph.add_tensor(name, ty, source))
     }
 
@@ -106,6 +105,9 @@ impl Builder {
     pub fn apply(&mut self, op: impl Into<Op>, inputs: &[TensorId]) -> Result<Vec<TensorId>> {
         let op = op.into();
         let types = op.infer(&self.graph.types(inputs))?;
+        limits::check_operators(self.graph.operators.len() + 1)?;
+        limits::check_operands(inputs.len().max(types.len()))?;
+        types.iter().try_for_each(limits::check_type)?;
         bounds::check_lookup(self, &op, inputs)?;
         if let Some(folded) = self.fold(&op, inputs, &types)? {
             return Ok(folded);
@@ -145,10 +147,19 @@ impl Builder {
     fn fold(&mut self, op: &Op, inputs: &[TensorId], types: &[TensorType]) -> Result<Option<Vec<TensorId>>> {
         let values: Option<Vec<_>> = inputs.iter().map(|&input| self.values(input)).collect();
         let Some(values) = values.filter(|_| is_pure(op) && types.iter().all(is_small)) else { return Ok(None) };
+        let outputs = types.iter().collect_vec();
+        if !is_quick(op, &self.graph.types(inputs), &outputs) {
+            return Ok(None);
+        }
         let values =
             values.into_iter().zip(inputs).map(|(values, &it)| self.rounded(values, self.dtype(it))).collect_vec();
-        let results = shardwise_kernels::forward(op, &values.iter().collect_vec(), &types.iter().collect_vec());
+        let results = shardwise_kernels::forward(op, &values.iter().collect_vec(), &outputs);
         let results = results.map_err(|cause| error!("{cause}"))?;
+        self.folded_elements += types.iter().map(TensorType::elements).sum::<u64>();
+        ensure!(
+            self.folded_elements <= MOST_FOLDED_ELEMENTS,
+            "the model computes more than the limit of {MOST_FOLDED_ELEMENTS} elements of constants"
+        );
         Ok(Some(types.iter().zip(results).map(|(ty, values)| self.constant(ty.dtype, values)).collect()))
     }
 
@@ -160,6 +171,18 @@ impl Builder {
             }
             _ => values.clone(),
         }
+    }
+}
+
+/// Small operands do not make small work where attributes size a window, or where many operands are multiplied out.
+fn is_quick(op: &Op, inputs: &[&TensorType], outputs: &[&TensorType]) -> bool {
+    match op {
+        Op::Conv(_) | Op::ConvTranspose(_) | Op::Pool(_) | Op::Resize(_) | Op::RoiAlign(_) => false,
+        Op::Einsum(_) => {
+            let points = op.rule(inputs, outputs).factors.into_iter().map(|factor| u128::from(factor.size));
+            points.fold(1, u128::saturating_mul) <= MOST_FOLDED_TERMS
+        }
+        _ => true,
     }
 }
 

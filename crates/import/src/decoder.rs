@@ -1,6 +1,6 @@
 //! A decoder-only transformer from its sizes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use serde::Deserialize;
 use shardwise_graph::{
@@ -85,15 +85,12 @@ pub(crate) fn input() -> sizes::DeclaredInput {
 }
 
 /// The model up to its logits.
-pub(crate) fn read(bytes: &[u8], dims: &BTreeMap<String, u64>) -> Result<Builder> {
-    let description: Description = toml::from_slice(bytes).map_err(|cause| {
-        let line = cause.span().filter(|span| span.end > 0).and_then(|span| bytes.get(..span.start));
-        let line = line.map(|before| format!("line {}: ", before.split(|&byte| byte == b'\n').count()));
+pub(crate) fn read(path: &Path, dims: &BTreeMap<String, u64>) -> Result<Builder> {
+    let text = shardwise_text::read(path).map_err(|cause| cause.to_string());
+    let description: Description = text.and_then(|text| shardwise_text::from_toml(&text)).map_err(|cause| {
         error!(
-            "{}{}; a decoder description has `layers`, `hidden`, `ffn`, `heads`, `vocab` and `mlp`, and may have \
-             `kv_heads` and `tied`",
-            line.unwrap_or_default(),
-            cause.message()
+            "{cause}; a decoder description has `layers`, `hidden`, `ffn`, `heads`, `vocab` and `mlp`, and may have \
+             `kv_heads` and `tied`"
         )
     })?;
     description.check()?;

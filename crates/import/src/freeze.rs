@@ -1,11 +1,13 @@
 //! Which parameters are trained.
 
-use globset::Glob;
 use itertools::Itertools;
 use rustc_hash::FxHashSet;
 use shardwise_graph::{Graph, Source};
 
-use crate::error::{Result, ensure, error, nearest};
+use crate::{
+    NamePattern,
+    error::{Result, ensure},
+};
 
 /// `aliases` pairs a tied parameter's name with its other names, which the globs match too.
 pub(crate) fn apply(
@@ -32,13 +34,13 @@ pub(crate) fn apply(
 fn matching<'a>(names: &'a [(String, String)], flag: &str, globs: &[String]) -> Result<FxHashSet<&'a String>> {
     let mut matched = FxHashSet::default();
     for glob in globs {
-        let matcher = Glob::new(glob).map_err(|cause| error!("{flag} '{glob}': {}", cause.kind()))?.compile_matcher();
-        let found = names.iter().filter(|(_, name)| matcher.is_match(name)).collect_vec();
+        let pattern = NamePattern::new(glob);
+        let found = names.iter().filter(|(_, name)| pattern.matches(name)).collect_vec();
         ensure!(!names.is_empty(), "{flag} '{glob}' matches nothing: the model has no parameters");
         ensure!(
             !found.is_empty(),
-            "{flag} '{glob}' matches no parameter; a glob must match a whole name, and the nearest are `{}`",
-            nearest(&glob.replace('*', ""), names.iter().map(|(_, name)| name.as_str())).iter().take(3).join("`, `")
+            "{flag} '{glob}' matches no parameter; a glob must match a whole name, and the nearest are {}",
+            pattern.nearest(names.iter().map(|(_, name)| name.as_str()))
         );
         matched.extend(found.into_iter().map(|(parameter, _)| parameter));
     }

@@ -9,12 +9,15 @@ mod bounds;
 mod builder;
 mod decoder;
 mod error;
+mod expression;
 mod file;
 mod freeze;
+mod limits;
 mod loss;
 mod names;
 mod onnx;
 mod passes;
+mod pattern;
 mod rules;
 mod sizes;
 
@@ -27,9 +30,10 @@ use std::{
 pub use aten::{Exported, Imported, Outputs, Shapes};
 use builder::Builder;
 use bytes::Bytes;
-pub use error::{ImportError, nearest};
+pub use error::ImportError;
 use error::{ensure, error};
 pub use onnx::single::{Attributes, single};
+pub use pattern::{NamePattern, nearest};
 use rules::Rules;
 use shardwise_graph::{Graph, Imbalance};
 pub use sizes::{DeclaredInput, bind_numbered};
@@ -98,7 +102,7 @@ fn read(path: &Path, options: &Options, rules: &Rules) -> error::Result<Graph> {
     } else if extension == "pt2" {
         return aten::read(bytes, options, rules);
     } else if extension == "toml" {
-        (decoder::read(&bytes, &options.dims)?, options.loss.or((!options.inference).then_some(Loss::CrossEntropy)))
+        (decoder::read(path, &options.dims)?, options.loss.or((!options.inference).then_some(Loss::CrossEntropy)))
     } else {
         return Err(error!("this kind of file is not read; give {FORMATS}"));
     };
@@ -115,6 +119,7 @@ fn finish(mut builder: Builder, options: &Options, rules: &Rules) -> error::Resu
     let aliases = std::mem::take(&mut builder.aliases);
     builder.imbalance = options.imbalance;
     let mut graph = passes::clean_up(builder)?;
+    limits::check_total(&graph)?;
     rules.finish(&mut graph)?;
     freeze::apply(&mut graph, &aliases, &options.freeze, &options.trainable)?;
     Ok(graph)

@@ -9,11 +9,13 @@ use shardwise_graph::{
 };
 
 use crate::{
-    ImportError,
-    error::{Result, ensure, error, nearest},
+    ImportError, NamePattern,
+    error::{Result, ensure, error},
 };
 
 const BATCH_PARALLEL: &str = "batch-parallel";
+const MOST_RULES: usize = 10_000;
+const LONGEST_RULE: usize = 10_000;
 
 #[derive(Default)]
 pub(crate) struct Rules(Vec<Declaration>);
@@ -30,7 +32,7 @@ pub(crate) struct Declaration {
 
 impl Rules {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = std::fs::read_to_string(path);
+        let text = shardwise_text::read(path);
         let text = text.map_err(|cause| error!("cannot read the rules in {}: {cause}", path.display()))?;
         Self::parse(&text, path)
     }
@@ -38,17 +40,16 @@ impl Rules {
     /// Errors name `path`.
     pub fn parse(text: &str, path: &Path) -> Result<Self> {
         let mut rules = Self::default();
-        for (line, number) in text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r')).zip(1..) {
-            let line = line.split_once('#').map_or(line, |(before, _)| before).trim();
-            if !line.is_empty() {
-                let place = format!("{}:{number}", path.display());
-                rules.add(line, &place).map_err(|cause| error!("{place}: {cause}"))?;
-            }
+        for (number, line) in shardwise_text::lines(text, |line| line.find('#')) {
+            let place = format!("{}:{number}", path.display());
+            rules.add(line, &place).map_err(|cause| error!("{place}: {cause}"))?;
         }
         Ok(rules)
     }
 
     fn add(&mut self, line: &str, place: &str) -> Result<()> {
+        ensure!(line.len() <= LONGEST_RULE, "a rule may have at most {LONGEST_RULE} characters");
+        ensure!(self.0.len() < MOST_RULES, "a file may have at most {MOST_RULES} rules");
         let line = line.replace("::", ".");
         let parts = line.split_once(':').map(|(name, rule)| (name.trim(), rule.trim()));
         let (name, rule) = parts.filter(|(name, _)| !name.is_empty()).ok_or_else(|| {
@@ -97,10 +98,7 @@ impl Rules {
         let ops = || graph.operators.iter().map(|operator| &operator.op);
         let hint = match ops().filter(|op| !op.has_rule()).map(Op::kind).unique().join(", ") {
             unknown if !unknown.is_empty() => format!("those without a rule are {unknown}"),
-            _ => format!(
-                "the nearest are {}",
-                nearest(&unused.name, ops().map(Op::kind).unique()).iter().take(3).join(", ")
-            ),
+            _ => format!("the nearest are {}", NamePattern::new(&unused.name).nearest(ops().map(Op::kind))),
         };
         Err(error!("the rule for `{}` at {} matches no operator; {hint}", unused.name, unused.place))
     }

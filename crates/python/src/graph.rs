@@ -79,7 +79,7 @@ pub fn read(reader: &Py<PyAny>, is_module: bool, path: &Path, options: &ModelOpt
     if !is_module && !is_hugging_face(path) {
         return Model::load(path, options).map_err(exception);
     }
-    let with_text = |path: PathBuf| match std::fs::read_to_string(&path) {
+    let with_text = |path: PathBuf| match shardwise_text::read(&path) {
         Ok(text) => Ok((path.file_name().unwrap_or_default().into(), text)),
         Err(cause) => Err(BadInputError::new_err(format!("cannot read the rules in {}: {cause}", path.display()))),
     };

@@ -2,6 +2,7 @@
 
 mod error;
 mod graph;
+mod interrupt;
 mod plan;
 mod rank;
 mod timing;

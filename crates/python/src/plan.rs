@@ -8,10 +8,11 @@ use clap::Parser;
 use pyo3::prelude::*;
 use shardwise::Target;
 use shardwise::run::random_plan;
-use shardwise_cli::{JobArgs, with_progress};
+use shardwise_cli::JobArgs;
 
 use crate::error::{BadInputError, exception, usage};
 use crate::graph::read;
+use crate::interrupt::interruptibly;
 
 #[pyclass(frozen, module = "shardwise._native")]
 pub struct Plan(pub shardwise::Plan);
@@ -75,11 +76,10 @@ pub fn plan(py: Python, words: Vec<OsString>, reader: Py<PyAny>, is_module: bool
     let (cluster, options) = (job.cluster().map_err(exception)?, job.options(Instant::now()).map_err(exception)?);
     py.detach(|| {
         let model = read(&reader, is_module, &job.model, &job.model_options().map_err(exception)?)?;
-        let plan = match seed {
-            Some(seed) => random_plan(&model, &cluster, &options, seed),
-            None => with_progress(&options.progress, || shardwise::plan(&model, &cluster, &options)),
-        };
-        plan.map(Plan).map_err(exception)
+        interruptibly(options, move |options| match seed {
+            Some(seed) => random_plan(&model, &cluster, options, seed).map(Plan),
+            None => shardwise::plan(&model, &cluster, options).map(Plan),
+        })
     })
 }
 
@@ -93,8 +93,7 @@ pub fn sweep(py: Python, words: Vec<OsString>, reader: Py<PyAny>, is_module: boo
     let (clusters, options) = (job.clusters().map_err(exception)?, job.options(Instant::now()).map_err(exception)?);
     py.detach(|| {
         let model = read(&reader, is_module, &job.model, &job.model_options().map_err(exception)?)?;
-        let sizings =
-            with_progress(&options.progress, || shardwise::sweep(&model, &clusters, &options)).map_err(exception)?;
+        let sizings = interruptibly(options, move |options| shardwise::sweep(&model, &clusters, options))?;
         let table = shardwise_report::sweep(&sizings);
         Ok((table, sizings.into_iter().map(|own| (own.devices, own.peak_bytes, own.plan.map(Plan))).collect()))
     })

@@ -30,6 +30,8 @@ pub enum Error {
     /// A fault in Shardwise, not in its input.
     #[error("{0}. This is a fault in Shardwise, so no plan is given: please report it")]
     Unsound(#[from] CheckError),
+    #[error("the search was stopped")]
+    Stopped,
     #[error("cannot write {}: {source}", path.display())]
     Write { path: PathBuf, source: std::io::Error },
     #[error("nothing fits: the least that a plan needs is {} bytes on each device, and the limit is {}", .0.least_bytes, .0.limit_bytes)]

@@ -1,9 +1,10 @@
 //! What the user asks of a plan.
 
 use std::num::{NonZeroU64, NonZeroUsize};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use rayon::prelude::*;
@@ -36,12 +37,16 @@ pub enum Method {
     Propagate,
 }
 
-/// How far a search has come, for another thread to show.
+/// How far a search has come, for another thread to show or to stop.
 #[derive(Debug, Default)]
 pub struct Progress {
     done: AtomicU64,
     due: AtomicU64,
+    is_stopped: AtomicBool,
 }
+
+/// What a stopped search unwinds with, so that none of its steps need know of stopping.
+struct Stopped;
 
 impl Progress {
     /// The trials that are done, and all that are known of so far.
@@ -49,10 +54,21 @@ impl Progress {
         (self.done.load(Relaxed), self.due.load(Relaxed))
     }
 
+    /// Makes the search end with [`Error::Stopped`], as soon as the trials that are under way have ended.
+    pub fn stop(&self) {
+        self.is_stopped.store(true, Relaxed);
+    }
+
+    fn unwind_if_stopped(&self) {
+        if self.is_stopped.load(Relaxed) {
+            resume_unwind(Box::new(Stopped));
+        }
+    }
+
     /// Does some work on each item, in parallel.
     pub(crate) fn map<T: Send, U: Send>(&self, items: Vec<T>, work: impl Fn(T) -> U + Sync) -> Vec<U> {
         self.due.fetch_add(items.len() as u64, Relaxed);
-        let results = items.into_par_iter().with_max_len(1).map(&work);
+        let results = items.into_par_iter().with_max_len(1).inspect(|_| self.unwind_if_stopped()).map(&work);
         results.inspect(|_| _ = self.done.fetch_add(1, Relaxed)).collect()
     }
 }
@@ -148,9 +164,14 @@ impl Options {
 
     /// Runs `work` on the threads that these options allow.
     pub(crate) fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> Result<T, Error> {
-        let Some(threads) = self.threads else { return Ok(work()) };
+        let work = || {
+            let unless_stopped = AssertUnwindSafe(|| (work(), self.progress.unwind_if_stopped()).0);
+            catch_unwind(unless_stopped)
+                .map_err(|cause| if cause.is::<Stopped>() { Error::Stopped } else { resume_unwind(cause) })
+        };
+        let Some(threads) = self.threads else { return work() };
         // No search has work for more.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.get().min(256)).build();
-        Ok(pool.map_err(|error| Error::Options(format!("cannot start {threads} threads: {error}")))?.install(work))
+        pool.map_err(|error| Error::Options(format!("cannot start {threads} threads: {error}")))?.install(work)
     }
 }

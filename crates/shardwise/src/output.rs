@@ -30,6 +30,17 @@ mod tests {
     use std::os::unix::fs::{FileTypeExt, symlink};
     use std::process::Command;
 
+    /// A process that is killed now leaves nothing behind.
+    #[cfg(target_os = "linux")]
+    #[test]
+    fn a_file_has_no_name_until_it_is_whole() {
+        let folder = tempfile::tempdir().unwrap();
+        let files = || fs::read_dir(&folder).unwrap().count();
+        super::stream(&folder.path().join("file"), |file| file.write_all(b"half").inspect(|()| assert_eq!(files(), 0)))
+            .unwrap();
+        assert_eq!(files(), 1);
+    }
+
     #[test]
     fn links_and_pipes_stay_what_they_are() {
         let folder = tempfile::tempdir().unwrap();

@@ -50,14 +50,15 @@ impl Pin {
     /// Reads one pin a line. A `#` that starts a line or follows a space starts a comment.
     pub fn read_all(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path)
-            .map_err(|cause| Error::Options(format!("cannot read {}: {cause}", path.display())))?;
-        let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
-        let lines = lines.map(|line| format!(" {}", line.replace('\t', " ")));
-        let parse = |(index, line): (usize, String)| {
-            let pin = line.split(" #").next().map(str::trim).filter(|pin| !pin.is_empty())?.parse();
-            Some(pin.map_err(|cause| Error::Options(format!("{}, line {}: {cause}", path.display(), index + 1))))
+        let text = shardwise_text::read(path)
+            .map_err(|cause| Error::Options(format!("cannot read the pins in {}: {cause}", path.display())))?;
+        let parse = |(number, line): (usize, &str)| {
+            line.parse().map_err(|cause| Error::Options(format!("{}, line {number}: {cause}", path.display())))
         };
-        lines.enumerate().filter_map(parse).collect()
+        shardwise_text::lines(&text, comment).map(parse).collect()
     }
+}
+
+fn comment(line: &str) -> Option<usize> {
+    line.match_indices('#').map(|(at, _)| at).find(|&at| at == 0 || line[..at].ends_with(char::is_whitespace))
 }

@@ -1,10 +1,9 @@
 //! Which operators and tensors of a graph the pins fix.
 
-use globset::Glob;
 use index_vec::{IndexVec, index_vec};
 use itertools::Itertools;
 use shardwise_graph::{Graph, OperatorId, Source, TensorId};
-use shardwise_import::nearest;
+use shardwise_import::NamePattern;
 use shardwise_layout::{Cuts, Layout, Mesh, Placement, RefinedRule, Shape, Strategy};
 use shardwise_spmd::Flow;
 
@@ -49,18 +48,17 @@ impl Pinned {
     /// A pin fixes the operators that it names. A module has several operators and parameters, so of those it fixes the
     /// ones whose inputs its strategy is shaped like.
     fn add(&mut self, graph: &Graph, pin: &Pin, devices: u64) -> Result<(), String> {
-        let glob = Glob::new(&pin.glob).map(|glob| glob.compile_matcher()).ok();
-        let is_match =
-            |name: &str| name == pin.glob || glob.as_ref().is_some_and(|glob| !name.is_empty() && glob.is_match(name));
+        let pattern = NamePattern::new(&pin.glob);
         let counts = pin.strategy.per_input();
         let fits =
             |tensors: &[TensorId]| counts.iter().map(Vec::len).eq(graph.types(tensors).iter().map(|ty| ty.shape.len()));
         let all_parameters =
             graph.tensors.indices().filter(|&id| matches!(graph.tensors[id].source, Source::Parameter { .. }));
 
-        let named = graph.operators.indices().filter(|&id| is_match(&graph.operators[id].name)).collect_vec();
-        let in_module = graph.operators.indices().filter(|&id| is_match(&graph.operators[id].scope)).collect_vec();
-        let parameters = all_parameters.clone().filter(|&id| is_match(&graph.tensors[id].name)).collect_vec();
+        let named = graph.operators.indices().filter(|&id| pattern.matches(&graph.operators[id].name)).collect_vec();
+        let in_module =
+            graph.operators.indices().filter(|&id| pattern.matches(&graph.operators[id].scope)).collect_vec();
+        let parameters = all_parameters.clone().filter(|&id| pattern.matches(&graph.tensors[id].name)).collect_vec();
         let stored = parameters.iter().copied().filter(|&id| pin.output.is_none() && fits(&[id])).collect_vec();
         // Legacy files name an operator after its module, so a glob for a module names all that is in it.
         let mut operators = named
@@ -90,14 +88,8 @@ impl Pinned {
                         .iter()
                         .flat_map(|own| [&own.name, &own.scope])
                         .chain(all_parameters.map(|id| &graph.tensors[id].name));
-                    let near = nearest(
-                        &pin.glob.replace('*', ""),
-                        names.map(String::as_str).filter(|name| !name.is_empty()).unique(),
-                    );
-                    return Err(format!(
-                        "it matches no operator, module or parameter; the nearest names are {}",
-                        near.iter().take(3).join(", ")
-                    ));
+                    let near = pattern.nearest(names.map(String::as_str));
+                    return Err(format!("it matches no operator, module or parameter; the nearest names are {near}"));
                 }
             }
         }

@@ -30,6 +30,7 @@ def store(path: Path, program: Program) -> None:
     """Several ranks may do this at once. A cache that cannot be written only costs time."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(gzip.compress(json.dumps(program.notes).encode() + b"\n" + program.text, 1))
-        os.replace(file.name, path)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_bytes(gzip.compress(json.dumps(program.notes).encode() + b"\n" + program.text, 1))
+            draft.replace(path)

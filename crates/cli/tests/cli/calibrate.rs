@@ -4,7 +4,7 @@ use std::fs;
 
 use crate::*;
 
-const LOG: &str = "\
+pub const LOG: &str = "\
 #  Rank  0 Group  0 Pid   4100 on      gpu-a device  0 [0x18] NVIDIA H100 80GB HBM3
 #  Rank  1 Group  0 Pid   4101 on      gpu-b device  0 [0x18] NVIDIA H100 80GB HBM3
 #       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong

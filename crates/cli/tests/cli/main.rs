@@ -1,6 +1,8 @@
 //! The `shardwise` command, run as users run it.
 
 mod calibrate;
+#[cfg(target_os = "linux")]
+mod endings;
 mod op;
 mod op_families;
 mod oracle;

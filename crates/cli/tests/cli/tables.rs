@@ -134,7 +134,7 @@ fn what_cannot_be_placed_or_exported_is_refused_with_its_cause() {
     let noted = |keys: &str| {
         with_file(&format!("{TINY} --cluster h100:4 --tables"), &format!("[[table]]\nname = 'tables.0'\n{keys}"))
     };
-    let uneven = planned(&noted("placement = 'rows'\ndevices = [0, 1, 1]")).0;
+    let uneven = planned(&noted("placement = 'Rows'\ndevices = [0, 1, 1]")).0;
     let cut = Plan { tables: None, ..uneven.clone() };
     let fused = format!("{TINY} --cluster h100:4 --table-optimizer fused");
     for (outcome, cause) in [
@@ -142,6 +142,8 @@ fn what_cannot_be_placed_or_exported_is_refused_with_its_cause() {
         (noted("[[table]]\nname = 'tables.{0,99}'"), "'tables.99', from 'tables.{0,99}',"),
         (noted("[[table]]\nname = 'tables.{2-99999999999}'"), "matches no table"),
         (with_file(&format!("{TINY} --cluster h100:4 --tables"), "[table]\nname = '*'"), "two pairs of brackets"),
+        (noted(&format!("[[table]]\nname = 'tables.0{}'", "{,}".repeat(40))), "too many names"),
+        (noted(&format!("[[table]]\nname = 'tables.0{}'", "{,,,,,,,,,}".repeat(8))), "too many names"),
         (noted("distinct = 30"), "at most 1"),
         (noted("pooling = 3"), "ids_per_sample"),
         (noted("fields = [400, 500]"), "they have 900"),

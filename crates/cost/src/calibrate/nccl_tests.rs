@@ -18,6 +18,8 @@ const PROGRAMS: [(&str, Collective); 5] = [
 const REDUCTIONS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "mulsum"];
 /// Time, two bandwidths and errors: out of place, then in place.
 const FIGURES: usize = 8;
+/// With `NCCL_DEBUG=INFO`, each of thousands of ranks adds its lines.
+const MOST_MEBIBYTES: u64 = 1024;
 
 /// One run of one program.
 #[derive(Default)]
@@ -52,7 +54,8 @@ pub fn read_nccl_tests(paths: &[PathBuf]) -> Result<Timings, CalibrationError> {
     let mut timings = Timings::default();
     for path in paths {
         let fail = |cause: String| CalibrationError(format!("{}: {cause}", path.display()));
-        let bytes = std::fs::read(path).map_err(|cause| fail(format!("cannot read it: {cause}")))?;
+        let bytes = shardwise_text::read_bytes(path, MOST_MEBIBYTES)
+            .map_err(|cause| fail(format!("cannot read it: {cause}")))?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let runs = runs(&String::from_utf8_lossy(&bytes));
         if runs.is_empty() {

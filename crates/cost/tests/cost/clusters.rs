@@ -65,7 +65,7 @@ fn a_bad_spec_names_the_cure() {
 #[test]
 fn a_file_overrides_only_what_it_names() {
     let text = "\u{feff}preset = 'H200'\r\ndevices = 12\r\n[device]\r\nreserve = '0 GB'\r\n\
-                [[level]]\r\nname = 'cluster'\r\nbandwidth = '100Gbps'\r\n";
+                [[level]]\r\nname = 'Cluster'\r\nbandwidth = '100Gbps'\r\n";
     let mut expected = Cluster::load("h200:12").unwrap();
     expected.name = "lab".into();
     expected.device.reserve_bytes = 0;
@@ -97,12 +97,15 @@ fn the_examples_in_the_docs_load() {
 
 #[test]
 fn a_bad_file_names_the_cause() {
-    assert_says(from_text(""), "memory = \"80 GiB\"");
+    assert_says(from_text("\u{feff}\n"), "it is empty");
+    assert_says(from_text("devices = 8"), "memory = \"80 GiB\"");
+    assert_says(on_h100(&"[[level]]\nname = 'a'\n".repeat(17)), "the limit is 16");
     assert_says(from_text("preset = 'h100'"), "devices = 64");
     assert_says(from_text("preset = 'h100'\ndevices = 0"), "from 1 to");
     assert_says(from_text("preset = 'h10'"), "Did you mean h100?");
     for (lines, words) in [
-        ("gpus = 8", "unknown field `gpus`"),
+        ("gpus = 8", "line 3 (`gpus = 8`): unknown field `gpus`"),
+        ("name =\u{a0}'lab'", "line 3 (`name =\\u{a0}'lab'`)"),
         ("[device]\nmemroy = '80GB'", "unknown field `memroy`"),
         ("[device]\nmemory = 80", "with a unit"),
         ("[device]\nmemory = '80'", "with a unit"),
@@ -121,7 +124,7 @@ fn a_bad_file_names_the_cause() {
         ("[[level]]\nname = 'nodes'\nsize = 4", "one of node, cluster"),
         ("[[level]]\nname = 'node'\n[[level]]\nname = 'node'", "two levels"),
         ("[[level]]\nname = 'cluster'\nsize = 2", "only 16 of 64"),
-        ("[[level]]\nname = 'wan'\nbandwidth = '1GB/s'\nlatency = '1ms'", "level 'cluster' needs"),
+        ("[[level]]\nname = 'wan'\nbandwidth = '1GB/s'\nlatency = '1ms'", "since level 'wan' lies outside it"),
     ] {
         assert_says(on_h100(lines), words);
     }

@@ -13,9 +13,13 @@ use zip::ZipArchive;
 
 use super::{schema::TensorMeta, symbolic::Symbols};
 use crate::{
-    error::{Result, error},
+    error::{Result, ensure, error},
     onnx::data,
 };
+
+/// PyTorch compresses nothing, so an archive may expand only to this much, and this many times its own size.
+const FREE_BYTES: u64 = 256 << 20;
+const MOST_RATIO: u64 = 10;
 
 pub struct Archive {
     zip: ZipArchive<Cursor<Bytes>>,
@@ -41,7 +45,11 @@ impl Archive {
     /// The archive and its program.
     pub fn open(bytes: Bytes) -> Result<(Self, Vec<u8>)> {
         const CURE: &str = "write it with torch.export.save, from PyTorch 2.9 or later";
-        let zip = ZipArchive::new(Cursor::new(bytes)).map_err(|cause| error!("{cause}; {CURE}"))?;
+        let most = FREE_BYTES + MOST_RATIO * bytes.len() as u64;
+        let mut zip = ZipArchive::new(Cursor::new(bytes)).map_err(|cause| error!("{cause}; {CURE}"))?;
+        let sizes = (0..zip.len()).map(|index| zip.by_index_raw(index).map_or(0, |entry| entry.size()));
+        let total = sizes.fold(0, u64::saturating_add);
+        ensure!(total <= most, "the archive expands to {total} bytes, and the limit for its size is {most}; {CURE}");
         let mut names = zip.file_names().flatten();
         let root = names.find_map(|name| name.strip_suffix("models/model.json").map(str::to_owned));
         drop(names);
@@ -62,7 +70,12 @@ impl Archive {
     fn entry(&mut self, path: &str) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let file = self.zip.by_name(&format!("{}{path}", self.root)).map_err(std::io::Error::from);
-        file.and_then(|mut file| file.read_to_end(&mut bytes)).map_err(|cause| error!("`{path}`: {cause}"))?;
+        // An entry may hold more than it declares.
+        let read = file.and_then(|file| {
+            let declared = file.size();
+            file.take(declared + 1).read_to_end(&mut bytes)
+        });
+        read.map_err(|cause| error!("`{path}`: {cause}"))?;
         Ok(bytes)
     }
 
@@ -72,7 +85,8 @@ impl Archive {
         let symbols = Symbols::new(BTreeMap::new());
         let (mut strides, mut offset) = (symbols.sizes(&meta.strides)?, symbols.value(&meta.storage_offset)? as usize);
         if meta.is_complex() {
-            (strides, offset) = (strides.into_iter().map(|stride| 2 * stride).chain([1]).collect(), 2 * offset);
+            strides = strides.into_iter().map(|stride| stride.saturating_mul(2)).chain([1]).collect();
+            offset = offset.saturating_mul(2);
         }
         let bytes = self.entry(&entry.clone()).ok()?;
         let storage = data::values(&bytes, &TensorType::new(ty.dtype, [bytes.len() as u64 / ty.dtype.bytes()]));

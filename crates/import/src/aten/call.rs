@@ -156,6 +156,10 @@ impl<'p> Call<'_, 'p> {
     pub fn output_shape(&self) -> Vec<u64> {
         self.types[0].shape.clone()
     }
+
+    pub fn output_size(&self, dimension: usize) -> Outcome<u64> {
+        given(self.types[0].shape.get(dimension).copied())
+    }
 }
 
 /// Building.

@@ -6,7 +6,10 @@ use rustc_hash::FxHashMap;
 use shardwise_graph::TensorType;
 
 use super::schema::{Symbolic, TensorMeta, dtype};
-use crate::error::{Result, error};
+use crate::{
+    error::{Result, error},
+    limits,
+};
 
 pub const DEPENDS_ON_DATA: &str = "depends on the values in a tensor, and a plan needs every size before the step \
                                    starts; compute with a mask or a fixed size instead";
@@ -44,7 +47,8 @@ impl<'p> Symbols<'p> {
     pub fn tensor_type(&self, meta: &'p TensorMeta) -> Result<TensorType> {
         let mut shape = self.sizes(&meta.sizes).ok_or_else(|| error!("its shape {DEPENDS_ON_DATA}"))?;
         shape.extend(meta.is_complex().then_some(2));
-        Ok(TensorType::new(dtype(meta.dtype)?, shape))
+        let ty = TensorType::new(dtype(meta.dtype)?, shape);
+        limits::check_type(&ty).map(|()| ty)
     }
 
     fn term(&self, rest: &mut &str, depth: u32) -> Option<f64> {

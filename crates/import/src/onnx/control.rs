@@ -12,12 +12,12 @@ use super::{
     proto::{Function, Node, standard_opset},
     reader::{Frame, Reader, Value},
 };
-use crate::error::{Result, ensure, error};
+use crate::{
+    error::{Result, ensure, error},
+    limits::{self, MOST_OPERANDS},
+};
 
 const DEEPEST: usize = 48;
-const MOST_INLINED: usize = 2_000_000;
-/// The most pieces that a tensor is split into.
-const MOST_PIECES: u64 = 1 << 16;
 
 impl<'m> Reader<'m> {
     /// The outputs of a node that is no plain operator, or `None` if it has no rule.
@@ -37,7 +37,8 @@ impl<'m> Reader<'m> {
 
     fn inline(&mut self, frame: &mut Frame<'m>, nodes: &'m [Node], outputs: &[&'m str]) -> Result<Vec<Value>> {
         self.inlined += nodes.len() + 1;
-        ensure!(frame.depth < DEEPEST && self.inlined < MOST_INLINED, "its functions call each other without end");
+        ensure!(frame.depth <= DEEPEST, "its functions and branches nest deeper than the limit of {DEEPEST}");
+        limits::check_operators(self.inlined)?;
         self.run(frame, &order::sorted(nodes, outputs.iter().copied())?, outputs)?;
         outputs.iter().map(|name| frame.value(name).cloned()).collect()
     }
@@ -103,6 +104,7 @@ fn on_sequence(call: &mut Call, mut items: Vec<TensorId>) -> Result<Value> {
         "SequenceInsert" => {
             let position = call.number(2)?.filter(|&position| position != items.len() as f64);
             items.insert(position.map_or(Ok(items.len()), |it| dimension(it as i64, items.len()))?, call.input(1)?);
+            limits::check_operands(items.len())?;
             Value::Sequence(items)
         }
         "SplitToSequence" => Value::Sequence(split_to_sequence(call)?),
@@ -137,6 +139,6 @@ fn split_to_sequence(call: &mut Call) -> Result<Vec<TensorId>> {
 
 /// The sizes of pieces of `chunk` elements, of which the last may be shorter.
 fn chunks(total: u64, chunk: u64) -> Result<Vec<u64>> {
-    ensure!(chunk > 0 && total / chunk <= MOST_PIECES, "cannot split {total} elements into pieces of {chunk}");
+    ensure!(chunk > 0 && total / chunk <= MOST_OPERANDS, "cannot split {total} elements into pieces of {chunk}");
     Ok((0..total.div_ceil(chunk)).map(|piece| chunk.min(total - piece * chunk)).collect())
 }

@@ -5,13 +5,13 @@ use std::path::{Component, Path};
 use bytes::Bytes;
 use half::{bf16, f16};
 use ndarray::ArrayD;
+use prost::encoding::decode_varint;
 use shardwise_graph::{DType, TensorType, Values};
 
 use super::proto::{Tensor, lookup};
 use crate::{
-    builder::check_size,
     error::{Result, ensure, error},
-    file,
+    file, limits,
 };
 
 pub fn dtype(code: impl Into<i64>) -> Result<DType> {
@@ -42,7 +42,7 @@ pub fn tensor_type(tensor: &Tensor) -> Result<TensorType> {
     let shape: Option<Vec<u64>> = tensor.dims.iter().map(|&size| size.try_into().ok()).collect();
     let shape = shape.ok_or_else(|| error!("`{}` has a negative size", tensor.name))?;
     let ty = TensorType::new(dtype(tensor.data_type)?, shape);
-    check_size(&ty)?;
+    limits::check_type(&ty)?;
     Ok(ty)
 }
 
@@ -59,7 +59,8 @@ pub fn bytes(tensor: &Tensor, ty: &TensorType, folder: &Path) -> Result<Option<B
     {
         Bytes::clone(raw)
     } else {
-        let narrow = tensor.int32_data.iter().map(|&value| i64::from(value));
+        let mut packed = &tensor.int32_data[..];
+        let narrow = std::iter::from_fn(|| decode_varint(&mut packed).ok().map(u64::cast_signed));
         let values = narrow.chain(tensor.int64_data.iter().chain(&tensor.uint64_data).copied());
         values.flat_map(|value| value.to_le_bytes().into_iter().take(width)).collect()
     };

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     builder::Builder,
     error::{Result, error},
+    expression::{evaluate, names},
     sizes::{self, Needed},
 };
 
@@ -41,7 +42,7 @@ pub fn check_sizes(inputs: &[&ValueInfo], dims: &BTreeMap<String, u64>) -> Resul
     for input in inputs {
         for (index, dimension) in declaration(input)?.1.iter().enumerate() {
             let Some(expression) = size_name(input, index, dimension) else { continue };
-            let names = if dims.contains_key(&expression) { vec![&*expression] } else { sizes::names(&expression) };
+            let names = if dims.contains_key(&expression) { vec![&*expression] } else { names(&expression) };
             let place = format!("dimension {index} of `{}`", input.name);
             needed.extend(names.into_iter().map(|name| Needed { name: name.to_owned(), place: place.clone() }));
         }
@@ -55,7 +56,7 @@ pub fn add(builder: &mut Builder, input: &ValueInfo, dims: &BTreeMap<String, u64
         dimensions.iter().enumerate().map(|(index, dimension)| size_name(input, index, dimension)).collect();
     let size = |(dimension, name): (&Dimension, &Option<String>)| {
         let name = name.as_deref().unwrap_or_default();
-        (dimension.fixed().or_else(|| sizes::evaluate(name, dims)))
+        (dimension.fixed().or_else(|| evaluate(name, dims)))
             .ok_or_else(|| error!("the size `{name}` of the input `{}` comes out negative or too large", input.name))
     };
     let shape = dimensions.iter().zip(&size_names).map(size).collect::<Result<Vec<_>>>()?;
@@ -65,6 +66,6 @@ pub fn add(builder: &mut Builder, input: &ValueInfo, dims: &BTreeMap<String, u64
 /// The type that the file declares for a value, if it is complete.
 pub fn declared_type(info: &ValueInfo, dims: &BTreeMap<String, u64>) -> Option<TensorType> {
     let (code, dimensions) = info.tensor()?;
-    let sizes = dimensions.iter().map(|dimension| dimension.fixed().or_else(|| sizes::evaluate(&dimension.name, dims)));
+    let sizes = dimensions.iter().map(|dimension| dimension.fixed().or_else(|| evaluate(&dimension.name, dims)));
     Some(TensorType::new(data::dtype(code).ok()?, sizes.collect::<Option<Vec<_>>>()?))
 }

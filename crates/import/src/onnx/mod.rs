@@ -19,8 +19,7 @@ use std::path::Path;
 
 use bytes::Bytes;
 use itertools::{Either, Itertools};
-use prost::Message;
-use rustc_hash::FxHashSet;
+use prost::{DecodeError, Message};
 
 use self::{
     origin::Origins,
@@ -31,23 +30,32 @@ use crate::{
     Options,
     builder::Builder,
     error::{Result, ensure, error},
+    limits,
     rules::Rules,
     sizes::bind_numbered,
 };
 
 /// Before this, broadcasting worked differently.
 const OLDEST_OPSET: i64 = 7;
+const DAMAGED: &str = "this is not an ONNX model, or it is truncated or damaged; export or copy it again";
 
 pub(crate) fn declared_inputs(bytes: Bytes) -> Option<Vec<crate::DeclaredInput>> {
-    let graph = proto::Model::decode(bytes).ok()?.graph?;
-    let is_fed = |input: &&proto::ValueInfo| graph.initializers.iter().all(|tensor| tensor.name != input.name);
-    Some(graph.inputs.iter().filter(is_fed).filter_map(inputs::declared).collect())
+    Some(decode(bytes).ok()?.graph?.open_inputs().filter_map(inputs::declared).collect())
+}
+
+fn decode(bytes: Bytes) -> Result<proto::Model> {
+    let refusal = |cause: DecodeError| match cause.to_string().contains("recursion limit") {
+        true => error!("its subgraphs nest deeper than the limit of about 30"),
+        false => error!("{DAMAGED}"),
+    };
+    let census = proto::Census::decode(bytes.clone()).map_err(refusal)?;
+    limits::check_operators(census.graph.map_or(0, |graph| graph.nodes.len()))?;
+    proto::Model::decode(bytes).map_err(refusal)
 }
 
 pub(crate) fn read(bytes: Bytes, folder: &Path, options: &Options, rules: &Rules) -> Result<Builder> {
-    let damaged = || error!("this is not an ONNX model, or it is truncated or damaged; export or copy it again");
-    let model = proto::Model::decode(bytes).map_err(|_| damaged())?;
-    let graph = model.graph.as_ref().filter(|_| !model.opsets.is_empty()).ok_or_else(damaged)?;
+    let model = decode(bytes)?;
+    let graph = model.graph.as_ref().filter(|_| !model.opsets.is_empty()).ok_or_else(|| error!("{DAMAGED}"))?;
     let opset = proto::standard_opset(&model.opsets).unwrap_or(i64::MAX);
     ensure!(opset >= OLDEST_OPSET, "opset {opset} is too old; export the model with opset 11 or later");
     ensure!(!graph.outputs.is_empty(), "the model has no outputs; export it again");
@@ -55,8 +63,7 @@ pub(crate) fn read(bytes: Bytes, folder: &Path, options: &Options, rules: &Rules
     let nodes = order::sorted(&graph.nodes, graph.output_names())?;
     let mut frame = Frame::new(opset, graph.value_info.iter().chain(&graph.inputs).chain(&graph.outputs));
     let origins = Origins::new(graph, &nodes);
-    let initialized: FxHashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
-    let (weights, fed): (Vec<_>, Vec<_>) = (graph.inputs.iter().filter(|input| !initialized.contains(&input.name)))
+    let (weights, fed): (Vec<_>, Vec<_>) = (graph.open_inputs())
         .partition_map(|input| stored::declared_as_input(input, &origins).map_or(Either::Right(input), Either::Left));
     let dims = bind_numbered(&fed.iter().copied().filter_map(inputs::declared).collect_vec(), &options.dims);
     inputs::check_sizes(&fed, &dims)?;

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 #[derive(Message)]
 pub struct Model {
@@ -13,6 +14,19 @@ pub struct Model {
     pub opsets: Vec<Opset>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
+}
+
+/// A model with nothing but the number of its nodes, which takes no memory to read.
+#[derive(Message)]
+pub struct Census {
+    #[prost(message, optional, tag = "7")]
+    pub graph: Option<GraphCensus>,
+}
+
+#[derive(Message)]
+pub struct GraphCensus {
+    #[prost(message, repeated, tag = "1")]
+    pub nodes: Vec<()>,
 }
 
 #[derive(Message)]
@@ -115,8 +129,9 @@ pub struct Tensor {
     /// Packed floats have the layout of raw data, so they need not be copied.
     #[prost(bytes = "bytes", tag = "4")]
     pub float_data: Bytes,
-    #[prost(int32, repeated, tag = "5")]
-    pub int32_data: Vec<i32>,
+    /// Packed varints, which also hold 16-bit floats. They are decoded only when their values are needed.
+    #[prost(bytes = "bytes", tag = "5")]
+    pub int32_data: Bytes,
     #[prost(int64, repeated, tag = "7")]
     pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
@@ -187,6 +202,12 @@ pub fn standard_opset(opsets: &[Opset]) -> Option<i64> {
 }
 
 impl Graph {
+    /// The inputs that have no stored value.
+    pub fn open_inputs(&self) -> impl Iterator<Item = &ValueInfo> {
+        let stored: FxHashSet<_> = self.initializers.iter().map(|tensor| &tensor.name).collect();
+        self.inputs.iter().filter(move |input| !stored.contains(&input.name))
+    }
+
     pub fn output_names(&self) -> impl Iterator<Item = &str> {
         self.outputs.iter().map(|output| output.name.as_str())
     }

@@ -95,6 +95,8 @@ pub struct Reader<'m> {
     pub has_loose_bounds: bool,
     /// How many nodes have been inlined from functions and branches.
     pub inlined: usize,
+    /// The name of a node inside a function has those of its callers, so they add nothing to its error.
+    has_named_fault: bool,
 }
 
 impl<'m> Reader<'m> {
@@ -106,7 +108,17 @@ impl<'m> Reader<'m> {
         dims: &'m BTreeMap<String, u64>,
         rules: &'m Rules,
     ) -> Self {
-        Self { builder, model, loader, dims, rules, stored, has_loose_bounds: false, inlined: 0 }
+        Self {
+            builder,
+            model,
+            loader,
+            dims,
+            rules,
+            stored,
+            has_loose_bounds: false,
+            inlined: 0,
+            has_named_fault: false,
+        }
     }
 
     /// Adds `nodes`, which are in running order, and binds their outputs in `frame`.
@@ -124,7 +136,10 @@ impl<'m> Reader<'m> {
                 Ok(_) => self.opaque(frame, node, nodes),
                 Err(cause) => Err(cause),
             };
-            let values = values.map_err(|cause| error!("node `{name}` ({}): {cause}", node.op_type))?;
+            let values = values.map_err(|cause| match std::mem::replace(&mut self.has_named_fault, true) {
+                true => cause,
+                false => error!("node `{name}` ({}): {cause}", node.op_type),
+            })?;
             let names = node.outputs.iter().map(String::as_str);
             frame.values.extend(names.zip(values).filter(|(name, _)| !name.is_empty()));
         }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use itertools::Itertools;
+use itertools::{Itertools, iproduct};
 use rustc_hash::{FxHashMap, FxHashSet};
 use shardwise_graph::{Source, TensorId, TensorType};
 
@@ -19,8 +19,8 @@ use crate::{
 
 /// torch.export's ONNX optimiser merges equal tensors of up to this many elements.
 const MERGE_LIMIT: u64 = 1024;
-/// How many elements must agree for one matrix to count as the transpose of another.
-const SAMPLES: u64 = 1 << 14;
+/// One matrix counts as the transpose of another if a square of this side agrees. Scattered samples would page in both.
+const SIDE: usize = 32;
 
 /// Reads stored tensors into a graph.
 #[derive(Clone, Copy)]
@@ -45,10 +45,9 @@ impl Loader<'_> {
         let bytes = |entry: &Entry| data::bytes(entry.tensor, &entry.ty, self.folder).ok().flatten();
         let (a, b, width) = (bytes(original)?, bytes(copy)?, original.ty.dtype.bytes() as usize);
         let (rows, columns) = original.ty.shape.iter().map(|&size| size as usize).collect_tuple()?;
-        let step = (original.ty.elements() / SAMPLES) as usize | 1;
-        let pairs = (0..rows * columns).step_by(step).map(|index| {
-            let mirrored = index % columns * rows + index / columns;
-            (&a[index * width..][..width], &b[mirrored * width..][..width])
+        let middle = |size: usize| (size.saturating_sub(SIDE) / 2..size).take(SIDE);
+        let pairs = iproduct!(middle(rows), middle(columns)).map(|(row, column)| {
+            (&a[(row * columns + column) * width..][..width], &b[(column * rows + row) * width..][..width])
         });
         (!pairs.clone().all_equal()).then(|| pairs.clone().all(|(a, b)| a == b))
     }

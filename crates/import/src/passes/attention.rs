@@ -6,7 +6,10 @@ use shardwise_graph::{
     ops::{Attention, Binary, Dropout, Unary, Where},
 };
 
-use super::{pattern::same_matrices, rewrite::Fusion};
+use super::{
+    pattern::{earliest, same_matrices},
+    rewrite::Fusion,
+};
 use crate::{builder::Builder, error::Result};
 
 /// A score this low has no weight after a softmax, so filling it in and adding it come to the same.
@@ -99,8 +102,8 @@ fn before_view(builder: &Builder, tensor: TensorId) -> Option<TensorId> {
 
 /// The weights before any dropout.
 fn undropped(builder: &Builder, weights: TensorId) -> (TensorId, Option<Dropout>) {
-    let viewed = std::iter::successors(Some(weights), |&tensor| before_view(builder, tensor)).last();
-    match viewed.and_then(|tensor| builder.producer(tensor)) {
+    let viewed = earliest(weights, |&tensor| before_view(builder, tensor));
+    match builder.producer(viewed) {
         Some((&Op::Dropout(dropout), &[x])) => (x, Some(dropout)),
         _ => (weights, None),
     }

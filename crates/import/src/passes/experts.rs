@@ -6,7 +6,7 @@ use shardwise_graph::{
     ops::{Binary, Experts, Gather, GatherNd, GroupedMatMul, Reduction, Subscripts, Unary},
 };
 
-use super::rewrite::Fusion;
+use super::{pattern::earliest, rewrite::Fusion};
 use crate::builder::{Builder, FOLD_LIMIT};
 
 /// Experts take turns at run time, so a table of very many matrices is better gathered.
@@ -26,11 +26,12 @@ pub(super) fn lookup(builder: &Builder, tensor: TensorId) -> Option<[TensorId; 2
 /// The tensor before any reshapes and casts that keep its numbers: between floats, or between wide integers.
 pub(super) fn plain(builder: &Builder, tensor: TensorId) -> TensorId {
     let is_wide_integer = |own| !builder.dtype(own).is_float() && builder.dtype(own).bytes() >= 4;
-    match builder.producer(tensor) {
-        Some((Op::Reshape(_), &[x])) => plain(builder, x),
-        Some((Op::Cast(_), &[x])) if is_wide_integer(x) && is_wide_integer(tensor) => plain(builder, x),
-        _ => builder.float_cast(tensor).map_or(tensor, |x| plain(builder, x)),
-    }
+    let before = |&own: &TensorId| match builder.producer(own) {
+        Some((Op::Reshape(_), &[x])) => Some(x),
+        Some((Op::Cast(_), &[x])) if is_wide_integer(x) && is_wide_integer(own) => Some(x),
+        _ => builder.float_cast(own),
+    };
+    earliest(tensor, before)
 }
 
 /// Each row of `x` times the matrix that its id picks. A transpose of the matrices becomes an attribute.

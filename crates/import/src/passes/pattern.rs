@@ -64,10 +64,13 @@ impl Builder {
 
     /// Whether its elements count from 0 up to `size`, over and over.
     pub fn counts(&self, tensor: TensorId, size: u64) -> bool {
+        let tensor = earliest(tensor, |&own| match self.producer(own)? {
+            (Op::Reshape(_), &[x]) => Some(x),
+            (Op::Expand(_), &[x]) => self.shape(x).ends_with(&[size]).then_some(x),
+            _ => None,
+        });
         match self.producer(tensor) {
             Some((Op::Range(range), _)) => (range.start, range.step, range.length) == (0.0, 1.0, size),
-            Some((Op::Reshape(_), &[x])) => self.counts(x, size),
-            Some((Op::Expand(_), &[x])) => self.shape(x).ends_with(&[size]) && self.counts(x, size),
             _ => self.numbers(tensor).is_some_and(|numbers| {
                 let positions = (0..size).cycle().map(|position| position as f64);
                 size > 0 && numbers.into_iter().zip(positions).all(|(number, position)| number == position)
@@ -89,6 +92,14 @@ impl Builder {
             _ => tensor,
         }
     }
+}
+
+/// The most operators in a chain that is followed back.
+pub const DEEPEST: usize = 64;
+
+/// Where a chain of operators starts, as far back as it is followed.
+pub fn earliest(tensor: TensorId, before: impl FnMut(&TensorId) -> Option<TensorId>) -> TensorId {
+    std::iter::successors(Some(tensor), before).take(DEEPEST).last().unwrap_or(tensor)
 }
 
 /// Whether a constant in a file of this type stands for `exact`.

@@ -12,12 +12,10 @@ use shardwise_graph::{
 
 use super::{
     experts::{self, grouped, lookup, plain},
+    pattern::{DEEPEST, earliest},
     rewrite::Fusion,
 };
 use crate::builder::Builder;
-
-/// The most operators in a chain that is followed back.
-const DEEPEST: usize = 64;
 
 /// A vector of ids, the same in ascending order, and where each of those was.
 #[derive(Clone, Copy)]
@@ -69,8 +67,8 @@ impl Sort {
 /// `(x, divisor)`, if the tensor is `x / divisor` rounded down for integers `x` that are not negative.
 fn quotient(builder: &Builder, tensor: TensorId) -> Option<(TensorId, u64)> {
     // ONNX rounds towards zero, so exporters subtract a correction that only negative numbers get.
-    fn is_zero(builder: &Builder, tensor: TensorId, x: TensorId) -> bool {
-        let zero = |own| is_zero(builder, own, x);
+    fn is_zero(builder: &Builder, tensor: TensorId, x: TensorId, depth: u32) -> bool {
+        let zero = |own| depth > 0 && is_zero(builder, own, x, depth - 1);
         match builder.producer(tensor) {
             Some((Op::Cast(_), &[own])) => zero(own),
             Some((Op::Binary(Binary::And), &[a, b])) => zero(a) || zero(b),
@@ -78,12 +76,13 @@ fn quotient(builder: &Builder, tensor: TensorId) -> Option<(TensorId, u64)> {
             _ => builder.with_number(tensor, Binary::Less) == Some((x, 0.0)),
         }
     }
-    let tensor = Some(plain(builder, tensor)).filter(|&own| !builder.dtype(own).is_float())?;
-    if let Some([rounded, correction]) = builder.binary(tensor, Binary::Sub) {
-        return quotient(builder, rounded).filter(|&(x, _)| is_zero(builder, correction, x));
-    }
-    let divided = [Binary::FloorDiv, Binary::Div].into_iter().find_map(|own| builder.with_number(tensor, own));
-    Some(divided.filter(|&(_, divisor)| divisor >= 1.0).map_or((tensor, 1), |(x, divisor)| (x, divisor as u64)))
+    let integers = |own| Some(plain(builder, own)).filter(|&own| !builder.dtype(own).is_float());
+    let tensor = integers(tensor)?;
+    let corrected = builder.binary(tensor, Binary::Sub);
+    let rounded = corrected.map_or(Some(tensor), |[rounded, _]| integers(rounded))?;
+    let divided = [Binary::FloorDiv, Binary::Div].into_iter().find_map(|own| builder.with_number(rounded, own));
+    let (x, divisor) = divided.filter(|&(_, divisor)| divisor >= 1.0).unwrap_or((rounded, 1.0));
+    corrected.is_none_or(|[_, correction]| is_zero(builder, correction, x, 8)).then_some((x, divisor as u64))
 }
 
 /// Puts rows back in the order of their tokens, or adds them to those.
@@ -242,7 +241,7 @@ impl Unsorting<'_> {
             return self.builder.cast(ids, self.builder.dtype(tensor)).ok();
         }
         if let Some((table, 1)) = self.gathered_in_order(tensor) {
-            return self.for_each_id(table, experts, depth);
+            return self.for_each_id(table, experts, depth.checked_sub(1)?);
         }
         let (op, inputs) = self.builder.producer(tensor).map(|(op, inputs)| (op.clone(), inputs.to_vec()))?;
         let (&first, numbers) = inputs.split_first()?;
@@ -261,10 +260,10 @@ impl Unsorting<'_> {
 
 /// Counts pass through floats, and through integers of several widths.
 fn uncast(builder: &Builder, tensor: TensorId) -> TensorId {
-    match builder.producer(tensor) {
-        Some((Op::Cast(cast), &[x])) if cast.to.bytes() >= 4 => uncast(builder, x),
-        _ => tensor,
-    }
+    earliest(tensor, |&own| match builder.producer(own)? {
+        (Op::Cast(cast), &[x]) if cast.to.bytes() >= 4 => Some(x),
+        _ => None,
+    })
 }
 
 /// Whether a call of `histc` puts each of the ids below `experts` in the bin of that number.

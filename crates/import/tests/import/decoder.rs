@@ -47,10 +47,13 @@ fn text_from_other_editors_is_read() {
 #[test]
 fn mistakes_are_named() {
     for (right, wrong, message) in [
-        ("ffn", "fnn", "line 3: unknown field `fnn`"),
+        ("ffn", "fnn", "): unknown field `fnn`"),
         ("vocab = 256", "", "missing field `vocab`"),
         ("layers = 2", "layers = 0", "`layers` is 0"),
-        ("layers = 2", "layers = -2", "line 1"),
+        ("layers = 2", "layers = -2", "line 1 (`layers = -2`)"),
+        ("layers = 2", "layers = 1000000000", "at most 10000"),
+        ("layers = 2", &format!("layers = {}", "[".repeat(100_000)), "recursion"),
+        ("vocab = 256", "vocab = 100000000000000", "the limit is 2^50"),
         ("hidden = 64", "hidden = 66", "multiple of `heads`"),
         ("hidden = 64", "hidden = 60", "even head size"),
         ("kv_heads = 2", "kv_heads = 3", "multiple of `kv_heads`"),

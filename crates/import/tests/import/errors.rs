@@ -70,6 +70,16 @@ fn external_data_is_optional_and_stays_in_the_models_folder() {
     assert_eq!(loaded(), 1);
     fs::write(folder.path().join("my-weights"), [0; 15]).unwrap();
     assert_refused(load(), "`my-weights` ends before `fc.weight`");
+
+    #[cfg(unix)]
+    {
+        fs::remove_file(folder.path().join("my-weights")).unwrap();
+        std::os::unix::fs::symlink(path("manifest.json"), folder.path().join("my-weights")).unwrap();
+        assert_refused(load(), "outside the model's folder");
+    }
+    let mut model = fs::read(folder.path().join("a.onnx")).unwrap();
+    model[location..][..3].copy_from_slice(b"/a/");
+    assert_refused(load_bytes("a.onnx", &model, &options), "outside the model's folder");
 }
 
 #[test]

@@ -2,10 +2,12 @@
 
 mod decoder;
 mod errors;
+mod limits;
 mod models;
 mod numbers;
 mod rules;
 mod training;
+mod wire;
 
 use std::path::{Path, PathBuf};
 

@@ -42,7 +42,7 @@ fn block_sparse_attention_gets_its_shapes_cuts_and_work_from_its_rules() {
         // Each of 1024 positions meets 64 local and 256 global ones, over 64 features.
         assert_eq!(rule.forward_flops(), 2 * 8 * 16 * 1024 * (64 + 256) * 64);
     }
-    let error = declaring("../../examples/block-sparse.onnx", 8, "").unwrap_err();
+    let error = declaring("../../examples/block-sparse.onnx", 8, "# None yet").unwrap_err();
     assert!(error.ends_with("declare the operator in factor notation with --rules"), "{error}");
 }
 

@@ -56,7 +56,7 @@ fn globs_choose_what_is_trained() {
     assert_eq!(llama(&["model.layers.*"], &[]), "lm_head.weight model.embed_tokens.weight model.norm.weight");
     assert_eq!(llama(&[], &["*.1.*q_proj*"]), "model.layers.1.self_attn.q_proj.weight");
     assert_eq!(llama(&["model.*"], &["*.norm.*"]), "lm_head.weight model.norm.weight");
-    assert_refused(frozen("tiny/llama.onnx", &["embed_tokens"], &[]), "nearest are `model.embed_tokens.weight`");
+    assert_refused(frozen("tiny/llama.onnx", &["embed_tokens"], &[]), "nearest are model.embed_tokens.weight,");
     assert_refused(frozen("tiny/llama.onnx", &[], &["[a"]), "--trainable '[a'");
 }
 

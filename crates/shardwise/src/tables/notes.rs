@@ -2,106 +2,126 @@
 
 use std::path::Path;
 
-use globset::Glob;
+use fixedbitset::FixedBitSet;
 use itertools::{Either, Itertools};
-use serde::Deserialize;
+use serde::de::{Error as _, IntoDeserializer};
+use serde::{Deserialize, Deserializer};
 use shardwise_graph::Graph;
-use shardwise_import::nearest;
+use shardwise_import::NamePattern;
 use shardwise_spmd::tables::{Spread, Table};
+use shardwise_text::{from_toml, share};
 
 use crate::Error;
+
+/// Of one name: how many lists in braces it may have, and how many names they may spell.
+const MOST_LISTS: usize = 8;
+const MOST_SPELLINGS: usize = 1 << 16;
 
 /// `docs/tables.md` describes each key. Where entries match the same table, a later key replaces an earlier.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct TableNotes {
-    table: Vec<Note>,
+    table: Vec<Wish>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+/// An entry of the file: the statistics of some tables, and what the user has fixed of their placement.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a [[table]] entry")]
-struct Note {
-    name: String,
-    ids_per_sample: Option<Positive>,
-    distinct: Option<Share>,
-    hit_rate: Option<Share>,
-    fields: Option<Vec<u64>>,
-    placement: Option<Spread>,
-    devices: Option<Vec<u64>>,
-    host: Option<bool>,
-    cache: Option<Share>,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "f64")]
-struct Share(f64);
-
-impl TryFrom<f64> for Share {
-    type Error = &'static str;
-
-    fn try_from(share: f64) -> Result<Self, Self::Error> {
-        (share > 0.0 && share <= 1.0).then_some(Self(share)).ok_or("a share is above 0 and at most 1, such as 0.3")
-    }
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(try_from = "f64")]
-struct Positive(f64);
-
-impl TryFrom<f64> for Positive {
-    type Error = &'static str;
-
-    fn try_from(count: f64) -> Result<Self, Self::Error> {
-        (count > 0.0 && count <= 1e9).then_some(Self(count)).ok_or("a mean count is above 0 and at most 1e9")
-    }
-}
-
-/// What the user has fixed of a table's placement.
-#[derive(Clone, Debug, Default)]
 pub(super) struct Wish {
+    name: String,
+    #[serde(default, deserialize_with = "mean_count")]
+    ids_per_sample: Option<f64>,
+    #[serde(default, deserialize_with = "share")]
+    distinct: Option<f64>,
+    #[serde(default, deserialize_with = "share")]
+    hit_rate: Option<f64>,
+    fields: Option<Vec<u64>>,
+    #[serde(default, deserialize_with = "in_any_case")]
     pub placement: Option<Spread>,
     pub devices: Option<Vec<u64>>,
     pub host: Option<bool>,
+    #[serde(default, deserialize_with = "share")]
     pub cache: Option<f64>,
+}
+
+fn mean_count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<f64>, D::Error> {
+    let count = f64::deserialize(deserializer)?;
+    let holds = count > 0.0 && count <= 1e9;
+    holds.then_some(Some(count)).ok_or_else(|| D::Error::custom("a mean count is above 0 and at most 1e9"))
+}
+
+fn in_any_case<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Spread>, D::Error> {
+    Spread::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer()).map(Some)
 }
 
 impl Wish {
     pub fn is_on_host(&self) -> bool {
         self.host == Some(true) || self.cache.is_some()
     }
+
+    /// Gives the table its statistics, and adds the rest to the wishes of earlier entries.
+    fn apply(&self, table: &mut Table, wish: &mut Self) {
+        let own = &mut table.statistics;
+        own.ids_per_sample = self.ids_per_sample.or(own.ids_per_sample);
+        own.distinct = self.distinct.or(own.distinct);
+        own.hit_rate = self.hit_rate.or(own.hit_rate);
+        own.fields = self.fields.clone().unwrap_or(std::mem::take(&mut own.fields));
+        wish.placement = self.placement.or(wish.placement);
+        wish.devices = self.devices.clone().or(wish.devices.take());
+        wish.host = self.host.or(wish.host);
+        wish.cache = self.cache.or(wish.cache);
+    }
+
+    /// The places of the tables that it names. A table goes by its parameter's name or by its module's.
+    fn tables(&self, names: &[&str]) -> Result<Vec<usize>, String> {
+        let (name, mut found) = (self.name.trim(), FixedBitSet::with_capacity(names.len()));
+        let too_many = || format!("'{name}' in the file of tables lists too many names: split it, or use a glob");
+        if name.matches('}').count() > MOST_LISTS {
+            return Err(too_many());
+        }
+        let mut spellings = spellings(name.to_owned(), names);
+        for spelling in spellings.by_ref().take(MOST_SPELLINGS) {
+            let pattern = NamePattern::new(&spelling);
+            let is_named = |name: &&str| {
+                pattern.matches(name) || name.strip_suffix(".weight").is_some_and(|module| pattern.matches(module))
+            };
+            let own = names.iter().positions(is_named).collect_vec();
+            if own.is_empty() {
+                let whole = if spelling == name { String::new() } else { format!(", from '{name}',") };
+                return Err(format!(
+                    "'{spelling}'{whole} in the file of tables matches no table that can be placed; the nearest names are {}",
+                    pattern.nearest(names.iter().copied())
+                ));
+            }
+            found.extend(own);
+        }
+        spellings.next().map_or_else(|| Ok(found.ones().collect()), |_| Err(too_many()))
+    }
 }
 
 impl TableNotes {
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|cause| format!("cannot read it: {cause}"));
+        let text = shardwise_text::read(path).map_err(|cause| format!("cannot read it: {cause}"));
         let notes = text.and_then(|text| Self::parse(&text));
         notes.map_err(|cause| Error::Options(format!("in the file of tables {}: {cause}", path.display())))
     }
 
     pub fn parse(text: &str) -> Result<Self, String> {
-        if text.trim().is_empty() {
-            return Err("it is empty: give [[table]] entries, each with a name".into());
-        }
-        if text.parse::<toml::Table>().is_ok_and(|file| file.get("table").is_some_and(toml::Value::is_table)) {
+        if text.lines().any(|line| line.trim_start().starts_with("[table]")) {
             return Err("it has [table]: start each entry with [[table]], in two pairs of brackets".into());
         }
-        toml::from_str(text).map_err(|error| error.to_string().trim_end().to_owned())
+        from_toml(text)
     }
 
     /// Gives the tables their statistics.
     pub(super) fn apply(&self, tables: &mut [Table], graph: &Graph, devices: u64) -> Result<Vec<Wish>, Error> {
         let names = tables.iter().map(|table| graph.tensors[table.parameter].name.as_str()).collect_vec();
         let mut wishes = vec![Wish::default(); tables.len()];
-        for note in &self.table {
-            let matches = matches(note.name.trim(), &names).map_err(|part| {
-                let whole = if part == note.name { String::new() } else { format!(", from '{}',", note.name) };
-                Error::Options(format!(
-                    "'{part}'{whole} in the file of tables matches no table that can be placed; the nearest names are {}",
-                    nearest(&part.replace('*', ""), names.iter().copied()).iter().take(3).join(", ")
-                ))
-            })?;
-            matches.into_iter().for_each(|at| note.apply(&mut tables[at], &mut wishes[at]));
+        for entry in &self.table {
+            for at in entry.tables(&names).map_err(Error::Options)? {
+                entry.apply(&mut tables[at], &mut wishes[at]);
+            }
         }
         for (table, wish, name) in itertools::izip!(&*tables, &wishes, names) {
             let refuse = |cause| Error::Options(format!("in the file of tables, {name} {cause}"));
@@ -111,42 +131,25 @@ impl TableNotes {
     }
 }
 
-/// A table goes by its parameter's name or by its module's. Braces list alternatives and ranges, as in `{0, 9-10}`, and the
-/// error is the first that matches nothing.
-fn matches(pattern: &str, names: &[&str]) -> Result<Vec<usize>, String> {
+/// Braces list alternatives and ranges, as in `{0, 9-10}`, unless they are part of one of the `names`.
+fn spellings<'a>(pattern: String, names: &'a [&str]) -> Box<dyn Iterator<Item = String> + 'a> {
     let braces = pattern.split_once('}').and_then(|(start, after)| Some((start.rsplit_once('{')?, after)));
-    if let Some(((before, listed), after)) = braces.filter(|_| !names.contains(&pattern)) {
-        let alternatives = listed.split(',').flat_map(spelled_out);
-        return alternatives.map(|own| matches(&format!("{before}{own}{after}"), names)).flatten_ok().collect();
-    }
-    let is_glob = pattern.contains(['*', '?', '[']);
-    let glob = is_glob.then(|| Glob::new(pattern).ok()).flatten().map(|glob| glob.compile_matcher());
-    let is_match = |name: &str| name == pattern || glob.as_ref().is_some_and(|glob| glob.is_match(name));
-    let found = names.iter().positions(|name| is_match(name) || name.strip_suffix(".weight").is_some_and(is_match));
-    Some(found.collect_vec()).filter(|found| !found.is_empty()).ok_or_else(|| pattern.to_owned())
+    let Some(((before, listed), after)) = braces.filter(|_| !names.contains(&&*pattern)) else {
+        return Box::new([pattern].into_iter());
+    };
+    let (before, after) = (before.to_owned(), after.to_owned());
+    let alternatives = listed.split(',').map(spelled_out).collect_vec().into_iter().flatten();
+    Box::new(alternatives.flat_map(move |own| spellings(format!("{before}{own}{after}"), names)))
 }
 
 /// The numbers of a range, each at least as wide as its first, or else the alternative itself.
-fn spelled_out(alternative: &str) -> impl Iterator<Item = String> {
+fn spelled_out(alternative: &str) -> impl Iterator<Item = String> + use<> {
     let range = alternative.split_once('-').and_then(|(first, last)| {
-        let (width, numbers) = (first.trim().len(), first.trim().parse::<u64>().ok()?..=last.trim().parse().ok()?);
+        let (width, numbers) =
+            (first.trim().len().min(64), first.trim().parse::<u64>().ok()?..=last.trim().parse().ok()?);
         (!numbers.is_empty()).then(|| numbers.map(move |number| format!("{number:0width$}")))
     });
     range.map_or_else(|| Either::Left([alternative.trim().to_owned()].into_iter()), Either::Right)
-}
-
-impl Note {
-    fn apply(&self, table: &mut Table, wish: &mut Wish) {
-        let own = &mut table.statistics;
-        own.ids_per_sample = self.ids_per_sample.map(|count| count.0).or(own.ids_per_sample);
-        own.distinct = self.distinct.map(|share| share.0).or(own.distinct);
-        own.hit_rate = self.hit_rate.map(|share| share.0).or(own.hit_rate);
-        own.fields = self.fields.clone().unwrap_or(std::mem::take(&mut own.fields));
-        wish.placement = self.placement.or(wish.placement);
-        wish.devices = self.devices.clone().or(wish.devices.take());
-        wish.host = self.host.or(wish.host);
-        wish.cache = self.cache.map(|share| share.0).or(wish.cache);
-    }
 }
 
 fn check(table: &Table, wish: &Wish, devices: u64) -> Result<(), String> {

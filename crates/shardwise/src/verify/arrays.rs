@@ -14,6 +14,9 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use crate::Error;
 
+/// Every element is widened to 8 bytes, and `verify` runs only what fits in a few GiB.
+const MOST_MEBIBYTES: u64 = 512;
+
 /// Named arrays, each with its element type.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Arrays(pub IndexMap<String, (DType, Values)>);
@@ -26,11 +29,16 @@ impl Arrays {
         let no_zip = |_| refuse("it is no .npz file; write it with numpy.savez(file, NAME=array)".to_owned());
         let mut archive = ZipArchive::new(BufReader::new(file)).map_err(no_zip)?;
         let count = archive.len();
+        let sizes = (0..count).map(|index| archive.by_index_raw(index).map_or(0, |entry| entry.size()));
+        if sizes.fold(0, u64::saturating_add) > MOST_MEBIBYTES << 20 {
+            return Err(refuse(format!("it expands to more than the limit of {MOST_MEBIBYTES} MiB")));
+        }
         let entry = |index| -> io::Result<_> {
-            let mut file = archive.by_index(index)?;
-            let (name, mut bytes) = (file.name()?.to_string(), Vec::new());
+            let file = archive.by_index(index)?;
+            let (name, declared, mut bytes) = (file.name()?.to_string(), file.size(), Vec::new());
             let name = name.strip_suffix(".npy").unwrap_or(&name);
-            let array = file.read_to_end(&mut bytes).and_then(|_| read(&bytes));
+            // An entry may hold more than it declares.
+            let array = file.take(declared + 1).read_to_end(&mut bytes).and_then(|_| read(&bytes));
             Ok((name.to_owned(), array.map_err(|cause| io::Error::other(format!("the array '{name}': {cause}")))?))
         };
         (0..count).map(entry).collect::<Result<_, _>>().map(Self).map_err(|cause| refuse(cause.to_string()))

@@ -137,6 +137,8 @@ fn a_pin_file_reads_the_same_however_it_was_saved() {
     assert_eq!(saved.unwrap(), pinned(&["first=[[1,1],[1,4]]", "second=[[1,4],[4,1]]->[[1,1]]"]).pins);
     assert_eq!(read("# Megatron\rfirst=[[1,1],[1,4]]\r").unwrap(), pinned(&["first=[[1,1],[1,4]]"]).pins);
     assert!(read("first=[[1,1],[1,4]]\nsecond [[1,4]]").unwrap_err().to_string().contains("line 2"));
+    assert!(read("").unwrap_err().to_string().ends_with("it is empty"));
+    assert_eq!(read("# None yet").unwrap(), []);
 }
 
 #[test]

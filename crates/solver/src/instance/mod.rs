@@ -3,6 +3,7 @@
 mod list;
 mod read;
 mod scanner;
+mod unzipped;
 mod write;
 
 use std::ops::Range;

@@ -3,13 +3,13 @@
 use std::collections::hash_map::Entry;
 use std::io::{BufRead, BufReader, Read};
 
-use flate2::bufread::MultiGzDecoder;
 use index_vec::IndexVec;
 use itertools::izip;
 use rustc_hash::FxHashMap;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::scanner::{Malformed, Result, Scanner, number, numbers};
+use super::unzipped::Unzipped;
 use super::{Edge, Instance, List, ListId, Node};
 
 const BUFFER: usize = 1 << 18;
@@ -19,7 +19,7 @@ impl Instance {
     pub fn read(source: impl Read) -> Result<Self> {
         let mut source = BufReader::with_capacity(BUFFER, source);
         match source.fill_buf()? {
-            [0x1f, 0x8b, ..] => read_text(BufReader::with_capacity(BUFFER, MultiGzDecoder::new(source))),
+            [0x1f, 0x8b, ..] => read_text(BufReader::with_capacity(BUFFER, Unzipped::new(source))),
             _ => read_text(source),
         }
     }
@@ -33,11 +33,12 @@ fn read_text(mut source: impl BufRead) -> Result<Instance> {
         _ => {}
     }
     let (mut scanner, mut instance) = (Scanner::new(source), None);
-    scanner.object(|scanner, key| match key {
+    let read = scanner.object(|scanner, key| match key {
         "problem" => Columns::read(scanner).and_then(Columns::join).map(|read| instance = Some(read)),
         "usage_limit" => Err(Malformed::new("it belongs inside \"problem\"")),
-        _ => scanner.skip(),
-    })?;
+        _ => scanner.skip_note(),
+    });
+    read.map_err(|error| error.or_at("outside \"problem\""))?;
     if scanner.peek()?.is_some() {
         return Err(Malformed::new("more text follows the problem"));
     }
@@ -67,7 +68,7 @@ impl Columns {
                 own.limit = scanner.word(|text| if text == b"null" { Ok(None) } else { number(text).map(Some) })?;
                 Ok(())
             }
-            _ => scanner.skip(),
+            _ => scanner.skip_note(),
         })?;
         Ok(own)
     }
@@ -79,7 +80,7 @@ impl Columns {
             ("nodes", "intervals") => self.intervals = Some(read_pairs(scanner)?),
             ("edges", "nodes") => self.ends = read_pairs(scanner)?,
             ("edges", "costs") => self.matrices = self.read_lists(scanner)?,
-            _ => scanner.skip()?,
+            _ => scanner.skip_note()?,
         }
         Ok(())
     }

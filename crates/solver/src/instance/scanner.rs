@@ -3,7 +3,11 @@
 
 use std::io::{self, BufRead};
 
-use serde::de::{DeserializeOwned, IgnoredAny};
+use rustc_hash::FxHashSet;
+use serde::Deserialize;
+
+/// The most nodes, and the most edges.
+const MOST_ITEMS: usize = 1 << 24;
 
 /// What is wrong with a problem file, and where in it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -21,6 +25,11 @@ impl Malformed {
     pub(super) fn at(mut self, outer: &str) -> Self {
         self.place.insert_str(0, outer);
         self
+    }
+
+    /// For a fault that has no place yet.
+    pub(super) fn or_at(self, place: &str) -> Self {
+        if self.place.is_empty() { self.at(place) } else { self }
     }
 }
 
@@ -56,15 +65,19 @@ impl<R: BufRead> Scanner<R> {
         }
     }
 
-    /// Takes the next byte, which must be one of `wanted`.
-    fn expect(&mut self, wanted: &[u8]) -> Result<u8> {
+    /// The next byte, which must be one of `wanted`.
+    fn check(&mut self, wanted: &[u8]) -> Result<u8> {
         let next = self.peek()?.ok_or_else(ends_early)?;
         if !wanted.contains(&next) {
             let wanted: Vec<_> = wanted.iter().map(|&byte| format!("`{}`", char::from(byte))).collect();
             return Err(Malformed::new(format!("expected {} but found `{}`", wanted.join(" or "), shown(next))));
         }
-        self.source.consume(1);
         Ok(next)
+    }
+
+    /// Takes that byte.
+    fn expect(&mut self, wanted: &[u8]) -> Result<u8> {
+        self.check(wanted).inspect(|_| self.source.consume(1))
     }
 
     fn each(&mut self, [open, close]: [u8; 2], mut item: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
@@ -77,12 +90,18 @@ impl<R: BufRead> Scanner<R> {
             if self.expect(&[b',', close])? == close {
                 return Ok(());
             }
+            if self.peek()? == Some(close) {
+                return Err(Malformed::new(format!("a comma stands before the closing `{}`", char::from(close))));
+            }
         }
     }
 
     pub fn array<T>(&mut self, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
         self.each(*b"[]", |scanner| {
+            if items.len() == MOST_ITEMS {
+                return Err(Malformed::new(format!("it has more than the limit of {MOST_ITEMS} entries")));
+            }
             items.push(item(scanner).map_err(|error| error.at(&format!("[{}]", items.len())))?);
             Ok(())
         })?;
@@ -91,15 +110,15 @@ impl<R: BufRead> Scanner<R> {
 
     /// `member` reads the value of each key.
     pub fn object(&mut self, mut member: impl FnMut(&mut Self, &str) -> Result<()>) -> Result<()> {
-        let mut keys = Vec::new();
+        let mut keys = FxHashSet::default();
         self.each(*b"{}", |scanner| {
-            let key: String = scanner.enclosed()?;
+            let key = scanner.text()?;
             if keys.contains(&key) {
                 return Err(Malformed::new(format!("the key \"{key}\" stands twice")));
             }
             scanner.expect(b":")?;
             member(scanner, &key).map_err(|error| error.at(&format!(".{key}")))?;
-            keys.push(key);
+            keys.insert(key);
             Ok(())
         })
     }
@@ -117,16 +136,17 @@ impl<R: BufRead> Scanner<R> {
         self.until(|text| memchr::memchr3(b',', b']', b'}', text), |text| read(text.trim_ascii()))
     }
 
-    pub fn skip(&mut self) -> Result<()> {
+    /// Text under an unknown key, such as a name, says nothing of the problem. Anything else may be a misspelt part of it.
+    pub fn skip_note(&mut self) -> Result<()> {
         match self.peek()? {
-            Some(b'"' | b'[' | b'{') => self.enclosed::<IgnoredAny>().map(drop),
-            _ => self.word(|text| serde_json::from_slice::<IgnoredAny>(text).map(drop).map_err(not_json)),
+            Some(b'"') => self.text().map(drop),
+            _ => Err(Malformed::new("a problem has no such key")),
         }
     }
 
-    /// A value that ends with a quote or a bracket, so that the parser takes no byte after it.
-    fn enclosed<T: DeserializeOwned>(&mut self) -> Result<T> {
-        T::deserialize(&mut serde_json::Deserializer::from_reader(&mut self.source)).map_err(not_json)
+    fn text(&mut self) -> Result<String> {
+        self.check(b"\"")?;
+        String::deserialize(&mut serde_json::Deserializer::from_reader(&mut self.source)).map_err(not_json)
     }
 
     fn until<T>(&mut self, end: impl Fn(&[u8]) -> Option<usize>, read: impl FnOnce(&[u8]) -> Result<T>) -> Result<T> {

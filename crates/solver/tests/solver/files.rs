@@ -22,8 +22,8 @@ fn gzip(text: &[u8]) -> Vec<u8> {
 
 #[test]
 fn every_spelling_gives_the_same_answer() {
-    let reordered = r#" { "note": ["]", {"problem": 1}], "problem": { "usage_limit": 1e+1, "name": "a \" ]", "seed": -1.5,
-        "edges": {"costs": [ [5.0, 0, 0, 0, 4, 0 ] ], "nodes": [ [ 0, 1 ] ]}, "ok": true,
+    let reordered = r#" { "note": "{]", "problem": { "usage_limit": 1e+1, "name": "a \" ]",
+        "edges": {"costs": [ [5.0, 0, 0, 0, 4, 0 ] ], "nodes": [ [ 0, 1 ] ]},
         "nodes": {"intervals": [[-7, 2], [1, 3]], "usages": [[8, 1], [2, 5, 1]], "costs": [[1, 9], [7, 2, 30]]} } }
     "#;
     let (head, tail) = CLEAN.as_bytes().split_at(40);
@@ -93,9 +93,14 @@ fn a_fault_is_named_with_its_place() {
         ("[1,9]", "[1,Infinity]", "problem.nodes.costs[0][1]: `Infinity` is not a whole number"),
         ("[1,9]", "[1,1e30]", "problem.nodes.costs[0][1]: 1e30 is too large"),
         ("[1,9]", "1", "problem.nodes.costs[0]: expected `[` but found `1`"),
-        ("usages", "usage", r#"problem.nodes: the key "usages" is missing, which usage_limit needs"#),
+        (r#""usages":[[8,1],[2,5,1]],"#, "", r#"problem.nodes: the key "usages" is missing, which usage_limit needs"#),
+        ("usage_limit", "usage_limt", "problem.usage_limt: a problem has no such key"),
+        ("[1,3]]", "[1,3],]", "problem.nodes.intervals: a comma stands before the closing `]`"),
+        ("10}}", "10,}}", "problem: a comma stands before the closing `}`"),
+        ("10}}", "10},}", r#"outside "problem": a comma stands before the closing `}`"#),
+        (r#""edges""#, "edges", r#"problem: expected `"` but found `e`"#),
         (":10", r#":10,"usage_limit":11"#, r#"problem: the key "usage_limit" stands twice"#),
-        ("problem", "task", r#"the key "problem" is missing"#),
+        (CLEAN, "{}", r#"the key "problem" is missing"#),
         ("10}}", "10}}{}", "more text follows the problem"),
         (CLEAN, "", "the file is empty"),
     ];
@@ -109,6 +114,14 @@ fn a_file_cut_short_is_refused() {
     for file in [CLEAN.into(), gzip(CLEAN.as_bytes())] {
         (0..file.len()).for_each(|length| assert!(Instance::read(&file[..length]).is_err(), "{length} bytes"));
     }
+}
+
+#[test]
+fn a_file_that_expands_without_end_is_refused_early() {
+    let mut zeros = GzEncoder::new(Vec::new(), Compression::default());
+    zeros.write_all(&[b'0'; 1 << 20]).unwrap();
+    let file = [gzip(br#"{"problem":{"usage_limit":"#), zeros.finish().unwrap().repeat(1000)].concat();
+    assert!(Instance::read(&file[..]).unwrap_err().to_string().contains("expands more than 400 times"));
 }
 
 #[test]

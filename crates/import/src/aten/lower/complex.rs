@@ -6,7 +6,7 @@ use shardwise_graph::{
 };
 
 use super::{Lowered, lower};
-use crate::aten::call::{Call, Outcome, Value, only_if};
+use crate::aten::call::{Call, Outcome, Value, given, only_if};
 
 /// `is_complex` has an entry for each tensor among the arguments, and then one for each output.
 pub fn lower_pairs(kind: &str, call: &mut Call, is_complex: &[bool]) -> Outcome<Lowered> {
@@ -31,13 +31,13 @@ pub fn lower_pairs(kind: &str, call: &mut Call, is_complex: &[bool]) -> Outcome<
             )?;
             for (_, value) in call.arguments.iter_mut().filter(|(name, _)| name.starts_with("dim")) {
                 if let Value::Int(dimension @ ..0) = value {
-                    *dimension -= 1;
+                    *dimension = dimension.saturating_sub(1);
                 }
             }
             return lower(kind, call);
         }
     };
-    Ok(Lowered::New(vec![call.op(Concat { dimension: call.output_shape().len() - 1 }, &parts)?]))
+    Ok(Lowered::New(vec![call.op(Concat { dimension: given(call.output_shape().len().checked_sub(1))? }, &parts)?]))
 }
 
 fn column(call: &mut Call, position: usize) -> Outcome {
@@ -48,6 +48,6 @@ fn column(call: &mut Call, position: usize) -> Outcome {
 /// The real and the imaginary part of an argument.
 fn halves(call: &mut Call, position: usize) -> Outcome<[TensorId; 2]> {
     let pairs = call.operand(position)?;
-    let last = call.builder.rank(pairs) - 1;
+    let last = given(call.builder.rank(pairs).checked_sub(1))?;
     Ok([call.builder.narrow(pairs, last, 0, 1)?, call.builder.narrow(pairs, last, 1, 1)?])
 }

@@ -44,9 +44,10 @@ pub fn find(kind: &str) -> Option<Lowering> {
         "pixel_shuffle" => |call| {
             let ([batch, channels, rows, columns], by) =
                 (call.builder.sizes(call.x()?)?, call.int("upscale_factor", 1) as u64);
-            let split = call
-                .builder
-                .reshape(call.x()?, [batch, given(channels.checked_div(by * by))?, by, by, rows, columns])?;
+            let split = call.builder.reshape(
+                call.x()?,
+                [batch, given(channels.checked_div(by.saturating_mul(by)))?, by, by, rows, columns],
+            )?;
             let moved = call.builder.transpose(split, &[0, 1, 4, 2, 5, 3])?;
             Ok(call.builder.reshape(moved, call.output_shape())?)
         },

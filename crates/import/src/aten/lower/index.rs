@@ -71,6 +71,7 @@ fn embedding_bag(call: &mut Call) -> Outcome {
 fn indices(call: &Call) -> Outcome<(Vec<usize>, Vec<TensorId>, Vec<u64>)> {
     let listed = call.list("indices").iter().enumerate();
     let (dimensions, indices): (Vec<_>, Vec<_>) = listed.filter_map(|(at, index)| Some((at, index.tensor()?))).unzip();
+    only_if(call.list("indices").len() <= call.shape()?.len())?;
     only_if(!indices.is_empty() && indices.iter().all(|&index| call.builder.dtype(index).bytes() > 1))?;
     let shape = indices.iter().try_fold(Vec::new(), |shape, &it| broadcast_shapes(&shape, call.builder.shape(it)).ok());
     Ok((dimensions, indices, given(shape)?))

@@ -83,7 +83,7 @@ fn extreme(call: &mut Call, of_two: Binary, of_all: Reduction, place: Reduction)
 fn variance(call: &mut Call) -> Outcome {
     let (x, dimensions, shape) = (call.x()?, dimensions(call)?, call.shape()?);
     let correction = call.number("correction", call.int("unbiased", 1) as f64)?;
-    let count = dimensions.iter().map(|&at| shape[at]).product::<u64>() as f64;
+    let count = dimensions.iter().map(|&at| shape[at] as f64).product::<f64>();
     only_if(count >= correction)?;
     let mean = call.reduce(Reduction::Mean, x, &dimensions, true)?;
     let centred = call.op(Binary::Sub, &[x, mean])?;
@@ -94,5 +94,5 @@ fn variance(call: &mut Call) -> Outcome {
 
 fn top(call: &mut Call, largest: bool) -> Outputs {
     let dimension = call.dim(-1)?;
-    Ok(call.builder.apply(TopK { dimension, k: call.output_shape()[dimension], largest }, &[call.x()?])?)
+    Ok(call.builder.apply(TopK { dimension, k: call.output_size(dimension)?, largest }, &[call.x()?])?)
 }

@@ -66,7 +66,10 @@ pub fn find(kind: &str) -> Option<Lowering> {
         "roll" => |call| {
             let (dimensions, mut shifts) = (call.dimensions("dims")?, vec![0; call.shape()?.len()]);
             only_if(!dimensions.is_empty())?;
-            dimensions.into_iter().zip(call.ints("shifts")).for_each(|(at, shift)| shifts[at] += shift);
+            dimensions
+                .into_iter()
+                .zip(call.ints("shifts"))
+                .for_each(|(at, shift)| shifts[at] = shift.wrapping_add(shifts[at]));
             call.on_x(Roll { shifts })
         },
         "flip" => |call| {
@@ -79,7 +82,7 @@ pub fn find(kind: &str) -> Option<Lowering> {
         },
         "glu" => |call| {
             let dimension = call.dim(-1)?;
-            let split = Split { dimension, sizes: vec![call.output_shape()[dimension]; 2] };
+            let split = Split { dimension, sizes: vec![call.output_size(dimension)?; 2] };
             let halves = call.builder.apply(split, &[call.x()?])?;
             let gate = call.op(Unary::Sigmoid, &halves[1..])?;
             call.op(Binary::Mul, &[halves[0], gate])
@@ -136,7 +139,7 @@ fn pad(call: &mut Call) -> Outcome {
 fn difference(call: &mut Call) -> Outcome {
     let (x, dimension, [before, after]) = (call.x()?, call.dim(-1)?, ["prepend", "append"].map(|it| call.optional(it)));
     only_if(call.int("n", 1) == 1 && call.dtype() != DType::Bool)?;
-    let (shape, length) = (call.shape()?, call.output_shape()[dimension]);
+    let (shape, length) = (call.shape()?, call.output_size(dimension)?);
     // This is how Hugging Face looks for packed sequences, even in positions that it has just counted out.
     let is_count = dimension + 1 == shape.len() && call.builder.counts(x, shape[dimension]) && after.is_none();
     if is_count && before.is_none_or(|before| precedes(call.builder, before, x)) {

@@ -20,7 +20,9 @@ use super::{
 use crate::{
     ImportError,
     builder::Builder,
-    error::{Result, ensure, error, nearest},
+    error::{Result, ensure, error},
+    limits::MOST_OPERANDS,
+    nearest,
     rules::{Declaration, Rules},
 };
 
@@ -28,8 +30,6 @@ pub type Attributes = BTreeMap<String, Value>;
 
 /// Operators have the meanings of this version of ONNX.
 const OPSET: i64 = 24;
-/// The most outputs that a split may have.
-const MOST_OUTPUTS: u64 = 1 << 16;
 
 fn lowering(name: &str) -> Option<Lowering> {
     forms::find(name).or_else(|| lower::find("", name)).or_else(|| lower::find("com.microsoft", name))
@@ -119,8 +119,8 @@ fn output_count(name: &str, attributes: &mut Attributes) -> Result<usize> {
     }
     let listed = attributes.get("split").and_then(Value::as_array).map(|sizes| sizes.len() as u64);
     let count = attributes.remove("num_outputs").and_then(|count| count.as_u64()).or(listed);
-    let count = count.filter(|count| (1..=MOST_OUTPUTS).contains(count));
-    Ok(count.ok_or_else(|| error!("give `num_outputs`, from 1 to {MOST_OUTPUTS}, or the sizes as `split`"))? as usize)
+    let count = count.filter(|count| (1..=MOST_OPERANDS).contains(count));
+    Ok(count.ok_or_else(|| error!("give `num_outputs`, from 1 to {MOST_OPERANDS}, or the sizes as `split`"))? as usize)
 }
 
 fn unknown(kind: &str) -> ImportError {
