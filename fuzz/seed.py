@@ -27,11 +27,15 @@ def onnx() -> Seeds:
     yield from files("testdata/**/*.onnx", "examples/*.onnx")
     for case in collect_testcases():
         graph, inputs = case.model.graph, case.data_sets[0][0]
-        if all(isinstance(own, np.ndarray | np.generic) and own.size < 200 for own in inputs):
-            # Shapes and axes must be known when a model is read.
-            constants = zip(graph.input[1:], inputs[1:], strict=True)
-            graph.initializer.extend(numpy_helper.from_array(np.asarray(own), it.name) for it, own in constants)
-            yield from [case.model.SerializeToString()] * (len(graph.node) < 20)
+        is_small = all(isinstance(own, np.ndarray | np.generic) and own.size < 200 for own in inputs)
+        if is_small and len(graph.node) < 20:
+            named = zip(graph.input, inputs, strict=True)
+            constants = [numpy_helper.from_array(np.asarray(array), value.name) for value, array in named]
+            graph.metadata_props.add(key="pkg.torch.export.ExportedProgram.graph_signature")
+            # Shapes and axes must be known when a model is read. Once the first input is too, the nodes are folded.
+            for added in (constants[1:], constants[:1]):
+                graph.initializer.extend(added)
+                yield case.model.SerializeToString()
 
 
 def pt2() -> Seeds:

@@ -1,8 +1,12 @@
-"""Ctrl-C and a full disk, in a Python call. Each runs in a process of its own."""
+"""Ctrl-C, a full disk and a model without end, in a Python call."""
 
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+import shardwise
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -65,3 +69,9 @@ def test_ctrl_c_stops_a_search_which_writes_nothing_and_the_next_one_works(tmp_p
 def test_a_save_that_fails_leaves_the_earlier_file(tmp_path):
     printed, files = run(FULL, tmp_path)
     assert printed.startswith("cannot write plan.json: File too large") and files == {"plan.json": "earlier"}
+
+
+def test_a_config_of_endless_layers_is_refused(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen2", "num_hidden_layers": 1000000000}')
+    with pytest.raises(shardwise.ModelError, match="at most 10000"):
+        shardwise.plan(tmp_path, cluster="cpu:2", dims={"batch": 4, "seq": 8})

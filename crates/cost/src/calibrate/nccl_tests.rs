@@ -19,7 +19,7 @@ const REDUCTIONS: [&str; 6] = ["sum", "prod", "max", "min", "avg", "mulsum"];
 /// Time, two bandwidths and errors: out of place, then in place.
 const FIGURES: usize = 8;
 /// With `NCCL_DEBUG=INFO`, each of thousands of ranks adds its lines.
-const MOST_MEBIBYTES: u64 = 1024;
+const MOST_MEBIBYTES: u64 = 512;
 
 /// One run of one program.
 #[derive(Default)]

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::{Result, ensure, error},
-    limits::{self, MOST_OPERANDS},
+    limits,
 };
 
 const DEEPEST: usize = 48;
@@ -139,6 +139,7 @@ fn split_to_sequence(call: &mut Call) -> Result<Vec<TensorId>> {
 
 /// The sizes of pieces of `chunk` elements, of which the last may be shorter.
 fn chunks(total: u64, chunk: u64) -> Result<Vec<u64>> {
-    ensure!(chunk > 0 && total / chunk <= MOST_OPERANDS, "cannot split {total} elements into pieces of {chunk}");
+    ensure!(chunk > 0, "cannot split {total} elements into empty pieces");
+    limits::check_operands(total.div_ceil(chunk) as usize)?;
     Ok((0..total.div_ceil(chunk)).map(|piece| chunk.min(total - piece * chunk)).collect())
 }
