@@ -18,6 +18,8 @@ pub struct Operator {
     pub op: Op,
     pub inputs: Vec<TensorId>,
     pub outputs: Vec<TensorId>,
+    /// In the model's framework its indices do not count from the end, so a runtime must refuse a negative one.
+    pub indexes_from_zero: bool,
 }
 
 /// Operators are in an order in which they can run.
@@ -47,8 +49,8 @@ impl Graph {
         let outputs: Vec<_> = (types.into_iter().enumerate())
             .map(|(index, ty)| self.add_tensor(format!("{name}:{index}"), ty, Source::Computed))
             .collect();
-        let (name, scope) = (name.to_owned(), scope.to_owned());
-        self.operators.push(Operator { name, scope, op, inputs: inputs.to_vec(), outputs: outputs.clone() });
+        let (name, scope, inputs) = (name.to_owned(), scope.to_owned(), inputs.to_vec());
+        self.operators.push(Operator { name, scope, op, inputs, outputs: outputs.clone(), indexes_from_zero: false });
         Ok(outputs)
     }
 

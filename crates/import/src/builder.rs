@@ -45,6 +45,8 @@ pub(crate) struct Builder {
     pub is_exact: bool,
     /// What routed experts are given.
     pub imbalance: Imbalance,
+    /// Of the operators that follow, until they get another name.
+    pub indexes_from_zero: bool,
     producers: Vec<Option<OperatorId>>,
     folded_elements: u64,
     name: String,
@@ -60,6 +62,7 @@ impl Builder {
     pub fn at(&mut self, name: &str, scope: &str) {
         name.clone_into(&mut self.name);
         scope.clone_into(&mut self.scope);
+        self.indexes_from_zero = false;
     }
 
     /// Names the operators that follow after the one that computes `tensor`.
@@ -67,6 +70,7 @@ impl Builder {
         if let Some(id) = self.producer_id(tensor) {
             self.name.clone_from(&self.graph.operators[id].name);
             self.scope.clone_from(&self.graph.operators[id].scope);
+            self.indexes_from_zero = self.graph.operators[id].indexes_from_zero;
         }
     }
 
@@ -119,8 +123,8 @@ impl Builder {
         }
         let add_output = |(index, ty)| self.graph.add_tensor(format!("{}:{index}", self.name), ty, Source::Computed);
         let outputs = types.into_iter().enumerate().map(add_output).collect_vec();
-        let (name, scope) = (self.name.clone(), self.scope.clone());
-        self.push(Operator { name, scope, op, inputs: inputs.to_vec(), outputs: outputs.clone() });
+        let (name, scope, indexes_from_zero) = (self.name.clone(), self.scope.clone(), self.indexes_from_zero);
+        self.push(Operator { name, scope, op, inputs: inputs.to_vec(), outputs: outputs.clone(), indexes_from_zero });
         Ok(outputs)
     }
 

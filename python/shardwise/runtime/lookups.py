@@ -15,7 +15,6 @@ from torch.nn import functional
 
 from shardwise.runtime.groups import Group
 from shardwise.runtime.kernels import Context
-from shardwise.runtime.kernels.index import FROM_ZERO
 from shardwise.runtime.region import DTYPES
 from shardwise.runtime.table_shard import sparse_rows
 
@@ -79,7 +78,7 @@ class Request(NamedTuple):
 
 def _request(lookup: Lookup, sources: Iterator[Tensor]) -> Request:
     (ids, weights, lengths), rows, places = lookup.entries(sources), lookup.table["rows"], None
-    is_wrong = ((ids < (0 if FROM_ZERO.search(lookup.fields["name"]) else -rows)) | (ids >= rows)).any()
+    is_wrong = ((ids < (0 if lookup.fields["indexes_from_zero"] else -rows)) | (ids >= rows)).any()
     ids = ids % rows
     if lookup.fields["answer"] == "distinct":
         ids, places = ids.unique(return_inverse=True)

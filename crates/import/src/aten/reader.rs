@@ -233,6 +233,7 @@ impl<'p, 's> Reader<'p, 's> {
         let (types, writes) = Default::default();
         let mut call = Call { builder, memory, arguments, types, strides: &strides, seed: self.seed, writes };
         let (kind, is_in_place) = lower::kind(target);
+        call.builder.indexes_from_zero = lower::indexes_from_zero(&kind);
         let read = node.inputs.iter().flat_map(|input| input.arg.tensors());
         let varying = read.map(|name| varies(self.symbols, graph, name)).collect_vec();
         if let Some(tensors) = distinct::lower(&kind, &mut call, &varying)? {

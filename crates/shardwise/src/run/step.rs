@@ -158,6 +158,7 @@ pub type Block = Vec<(u64, u64)>;
 pub struct Call {
     pub name: String,
     pub op: Op,
+    pub indexes_from_zero: bool,
     pub inputs: Vec<Operand>,
     pub outputs: Vec<Operand>,
     /// This rank's number of indices of the rule's factors, by their names.

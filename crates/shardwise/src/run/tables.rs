@@ -33,6 +33,7 @@ pub struct Table {
 pub struct Lookup {
     /// Of the operator that reads the table.
     pub name: String,
+    pub indexes_from_zero: bool,
     pub answer: Answer,
     /// This rank's, and the ids in each unless they have offsets.
     pub bags: (u64, u64),
@@ -63,9 +64,10 @@ impl Exchange {
         let graph = flow.graph;
         let lookup = |table: &tables::Table, own: &tables::Lookup| {
             let is_cut = |source: TensorId| !own.source_layout(source, flow, mesh).cut_axes().is_empty();
-            let bags = own.bags_of(rank, flow, mesh);
+            let (bags, reader) = (own.bags_of(rank, flow, mesh), &graph.operators[table.reader(own, graph)]);
             Lookup {
-                name: graph.operators[table.reader(own, graph)].name.clone(),
+                name: reader.name.clone(),
+                indexes_from_zero: reader.indexes_from_zero,
                 answer: own.answer,
                 bags: (bags.start, bags.end),
                 bag_size: own.offsets.is_none().then(|| own.id_count / own.bags),

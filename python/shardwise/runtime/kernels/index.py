@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from shardwise import _torch
 from shardwise.runtime.kernels.call import Call, Kernel, Saved, kernel, variant
 
 SCATTERS = {"Add": "sum", "Mul": "prod", "Min": "amin", "Max": "amax"}
-# The calls whose indices do not count from the end, so that an ignored label which strays among them is an error.
-FROM_ZERO = re.compile(r"(^|\.)(embedding|embedding_bag|gather|index_select|scatter\w*)(_\d+)?(\.[A-Z]\w*)?$")
 
 
 def check_range(call: Call, indices: Tensor, start: int, stop: int) -> None:
@@ -26,7 +23,7 @@ def check_range(call: Call, indices: Tensor, start: int, stop: int) -> None:
 def located(call: Call, dimension: int, indices: Tensor) -> tuple[Tensor, Tensor]:
     """In the first input."""
     region = call.inputs[0].region
-    least = 0 if FROM_ZERO.search(call.name) else -region.whole[dimension]
+    least = 0 if call.fields["indexes_from_zero"] else -region.whole[dimension]
     check_range(call, indices := indices.long(), least, region.whole[dimension])
     return region.locate(dimension, indices % region.whole[dimension])
 

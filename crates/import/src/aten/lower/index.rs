@@ -36,6 +36,11 @@ pub fn find(kind: &str) -> Option<Lowering> {
     })
 }
 
+/// Only subscripts count from the end. Elsewhere a negative index is an error, such as an ignored label among ids.
+pub fn indexes_from_zero(kind: &str) -> bool {
+    find(kind).is_some() && !matches!(kind, "index" | "_unsafe_index" | "index_put")
+}
+
 fn gather(dimension: usize) -> Gather {
     Gather { dimension, batch_dimensions: 0 }
 }

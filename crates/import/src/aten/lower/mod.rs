@@ -16,7 +16,7 @@ use std::borrow::Cow;
 
 use shardwise_graph::{Op, TensorId};
 
-pub use self::complex::lower_pairs;
+pub use self::{complex::lower_pairs, index::indexes_from_zero};
 use super::call::{Call, Failure, Outcome, only_if};
 use crate::error::error;
 

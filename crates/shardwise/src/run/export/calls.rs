@@ -99,6 +99,7 @@ impl Export<'_> {
         Box::new(Call {
             name: operator.name.clone(),
             op: operator.op.clone(),
+            indexes_from_zero: operator.indexes_from_zero,
             inputs: refined.inputs.iter().enumerate().map(input).collect(),
             outputs: refined.outputs.iter().enumerate().map(output).collect(),
             factors,
