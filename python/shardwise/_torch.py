@@ -213,11 +213,7 @@ def without_storage(kind: Any, like: torch.Tensor, device: torch.device) -> Any:
 def written_argument(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     arguments = operator._schema.arguments
     given = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
-    return next((given.get(it.name) for it in arguments if it.alias_info and it.alias_info.is_write), None)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return next(map(given.get, written_arguments(operator)), None)
 
 
 def mapped(kind: type, function: Any, value: Any) -> Any:

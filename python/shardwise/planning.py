@@ -104,7 +104,7 @@ def plan(
     `loss(output)` or `loss(output, batch)`, for a module that returns none. `options` are the command line's, as in
     `precision="fp32"`, `dims={"batch": 64}` or `freeze=["model.embed*"]`.
     """
-    return _planned(model, batch, loss, {"cluster": cluster, **options}, None)
+    return Plan(*_search(model, batch, loss, {"cluster": cluster, **options}, partial(_native.plan, seed=None)))
 
 
 def random_plan(
@@ -114,10 +114,15 @@ def random_plan(
     cluster: str | os.PathLike[str],
     seed: int,
     loss: Callable[..., Any] | str | None = None,
+    capture: Capture | None = None,
     **options: Any,
 ) -> Plan:
-    """A valid plan that no search would choose, for testing a runtime or a declared rule."""
-    return _planned(model, batch, loss, {"cluster": cluster, **options}, seed)
+    """A valid plan that no search would choose, for testing a runtime or a declared rule.
+
+    `capture` is that of another plan with the same arguments, whose export is then used again.
+    """
+    drawn = partial(_native.plan, seed=seed)
+    return Plan(*_search(model, batch, loss, {"cluster": cluster, **options}, drawn, capture))
 
 
 class Sweep(NamedTuple):
@@ -145,12 +150,8 @@ def sweep(
     return Sweep(plans, {devices: peak for devices, peak, _ in rows}, table)
 
 
-def _planned(model: Any, batch: Any, loss: Any, options: dict[str, Any], seed: int | None) -> Plan:
-    return Plan(*_search(model, batch, loss, options, partial(_native.plan, seed=seed)))
-
-
 def _search(
-    model: Any, batch: Any, loss: Any, options: dict[str, Any], native: Callable[..., T]
+    model: Any, batch: Any, loss: Any, options: dict[str, Any], native: Callable[..., T], capture: Capture | None = None
 ) -> tuple[T, Capture | None]:
     function = loss if callable(loss) else None
     options = options if function else {**options, "loss": loss}
@@ -169,7 +170,7 @@ def _search(
     options = {"table_optimizer": "sparse", **options} if tables and all(tables) else options
 
     def read(_: str, model_options: dict[str, Any]) -> _native.Graph:
-        captures.append(Capture.of(model, batch, function, model_options))
+        captures.append(capture or Capture.of(model, batch, function, model_options))
         return captures[0].planned()
 
     return native(command_line(type(model).__name__, options), read, True), captures[0]

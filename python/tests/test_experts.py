@@ -95,14 +95,19 @@ def test_any_of_the_inputs_may_be_trained(gated, trained):
 
 def refuse_id(plan):
     model = shardwise.parallelize(Routed(True), plan)
-    # Only one rank has the token, and both must stop.
+    # Only one rank has the token. All must stop, also those that exchange no rows with it.
     for wrong in (3, -4):
         ids = torch.zeros(7, 2, dtype=torch.int64)
         ids[0, 0] = wrong
         with pytest.raises(shardwise.BadInputError, match="out of range: there are 3"):
             model.step({"x": torch.randn(7, 4), "ids": ids})
+    model.zero_grad()
+    eager, batch = Routed(True), {"x": torch.randn(7, 4), "ids": ids.clamp(0)}
+    (due := eager(**batch)).backward()
+    close(model.step(batch), due.detach())
+    close(gradients(model), gradients(eager))
 
 
 def test_an_id_out_of_range_is_an_error():
     batch = {"x": torch.randn(7, 4), "ids": torch.zeros(7, 2, dtype=torch.int64)}
-    on_ranks(2, refuse_id, shardwise.plan(Routed(True), batch, cluster="cpu:2", recipe="dp=2,ep=2"))
+    on_ranks(4, refuse_id, shardwise.plan(Routed(True), batch, cluster="cpu:4", recipe="dp=4,ep=2", precision="fp32"))

@@ -102,6 +102,24 @@ def copies_what_is_given(plan):
     close(model.head.weight, Averaging().table.weight[1:6])
 
 
+class Indexing(nn.Module):
+    def forward(self, x, subscripts, rows):
+        return x[subscripts].index_add(0, rows, x)
+
+
+def negative_indices(plan):
+    model, x, ahead, back = shardwise.parallelize(Indexing(), plan), torch.eye(3), torch.arange(3), torch.arange(-3, 0)
+    close(model(x, back, ahead), Indexing()(x, back, ahead))
+    for module in (model, Indexing()):
+        with pytest.raises((IndexError, RuntimeError), match="out of"):
+            module(x, ahead, back)
+
+
+def test_only_a_subscript_counts_from_the_end():
+    batch = torch.eye(3), torch.arange(3), torch.arange(3)
+    on_ranks(1, negative_indices, shardwise.plan(Indexing(), batch, cluster="cpu:1", inference=True, precision="fp32"))
+
+
 def edges(mixed, exact, bare, tabular):
     found = shardwise.whole(shardwise.parallelize(Tabular(), tabular)(*TABLE))
     torch.testing.assert_close(found.float(), Tabular()(*TABLE), rtol=0, atol=0.05)

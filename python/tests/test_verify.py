@@ -1,5 +1,7 @@
 """`shardwise.verify`, and through it each operator's local kernel under random cuts."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -92,6 +94,16 @@ def test_an_operator_with_a_declared_rule_is_verified_and_trains(tmp_path):
 def test_a_wrong_rule_is_caught(tmp_path):
     with pytest.raises(shardwise.MismatchError, match=r"`loss` differs.*the rule declared for tests\.gated"):
         shardwise.verify(Gated(), torch.randn(7, 5), cluster="cpu:4", rules=rules(tmp_path, "m k, k n -> m n"))
+
+
+def test_all_plans_share_one_export_even_if_it_cannot_be_cached():
+    with mock.patch("shardwise.capture.export", wraps=shardwise.capture.export) as export:
+        assert shardwise.verify(Gated(), torch.randn(7, 5), cluster="cpu:2", random=3).plans == 4
+    assert export.call_count == 1
+
+
+def test_the_batch_may_be_smaller_than_the_plans():
+    assert shardwise.verify(Gated(), torch.randn(5, 5), cluster="cpu:2", dims={"batch": 8}).largest_error < 1e-5
 
 
 def test_an_operator_without_a_rule_runs_repeated():

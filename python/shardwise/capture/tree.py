@@ -2,7 +2,7 @@
 
 import dataclasses
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import reduce
 from typing import Any
 
@@ -14,6 +14,14 @@ Tree = Any
 
 # Classes that were defined inside a function cannot be found by name.
 _seen: dict[str, type] = {}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
 
 
 def flatten(value: Any, name: str, tensors: dict[str, torch.Tensor], unnamed: str = "input") -> Tree:

@@ -1,7 +1,7 @@
 """Finds what a forward pass does that its exported graph would silently lose."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy
@@ -9,6 +9,7 @@ import torch
 
 from shardwise import _torch
 from shardwise.capture.snapshot import copied
+from shardwise.capture.tree import tensors_in
 from shardwise.errors import CaptureError
 
 _HOOKS = (torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook)
@@ -71,14 +72,6 @@ class Reads(torch.overrides.TorchFunctionMode):
                 )
         self.dependent |= made
         return result
-
-
-def tensors_in(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
 
 
 def check_backward(outputs: Iterable[torch.Tensor]) -> None:

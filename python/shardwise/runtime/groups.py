@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
+import numpy
 import torch.distributed as dist
 from torch import Tensor
 
@@ -31,12 +32,8 @@ Groups = Callable[[Sequence[int], bool], Group]
 
 def ranks_along(mesh: Sequence[int], axes: Sequence[int]) -> tuple[tuple[int, ...], ...]:
     """Every group of ranks that differ only along `axes`."""
-    groups: dict[int, list[int]] = {}
-    strides = {axis: math.prod(mesh[axis + 1 :]) for axis in axes}
-    for rank in range(math.prod(mesh)):
-        first = rank - sum(rank // stride % mesh[axis] * stride for axis, stride in strides.items())
-        groups.setdefault(first, []).append(rank)
-    return tuple(map(tuple, groups.values()))
+    ranks = numpy.moveaxis(numpy.arange(math.prod(mesh)).reshape(mesh), sorted(axes), range(-len(axes), 0))
+    return tuple(map(tuple, ranks.reshape(-1, math.prod(mesh[axis] for axis in axes)).tolist()))
 
 
 def _waiter(work: Any) -> Wait:

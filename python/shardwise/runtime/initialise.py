@@ -9,9 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import _torch
+from shardwise.capture.tree import tensors_in
 from shardwise.errors import BadInputError
+from shardwise.runtime.placed import Placed
+from shardwise.runtime.slots import Slot
 from shardwise.runtime.stages import Stages
-from shardwise.runtime.state import Placed, Slot
 
 
 class Workbench:
@@ -67,7 +69,7 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        stand_ins = [own for own in _torch.tensors_in((args, kwargs)) if isinstance(own, StandIn)]
+        stand_ins = [own for own in tensors_in((args, kwargs)) if isinstance(own, StandIn)]
         first, target = stand_ins[0], _torch.written_argument(function, args, kwargs or {})
 
         def run(convert: Callable[[StandIn], Tensor] = lambda own: own.fetch()) -> Any:

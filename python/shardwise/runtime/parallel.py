@@ -17,10 +17,12 @@ from shardwise.runtime import clipping, world
 from shardwise.runtime import weights as files
 from shardwise.runtime.initialise import Workbench, initialise
 from shardwise.runtime.kernels import Context
+from shardwise.runtime.module import install
+from shardwise.runtime.placed import Placed
 from shardwise.runtime.region import DTYPES, Region
-from shardwise.runtime.runner import Runner, install
+from shardwise.runtime.runner import Runner
+from shardwise.runtime.slots import mark_replaced, slots
 from shardwise.runtime.stages import Stages, devices
-from shardwise.runtime.state import Placed, mark_replaced, slots
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -76,12 +76,16 @@ class Pipeline:
         start, numbers = torch.zeros((), device=self.device), range(self.microbatches)
         for own in self.own:
             own.gather_early(frame)
-        self.schedule.step(
-            arg_mbs=[(start,) for _ in numbers],
-            kwarg_mbs=[{"frame": frame, "microbatch": number} for number in numbers],
-            target_mbs=[start for _ in numbers],
-            return_outputs=False,
-        )
+        try:
+            self.schedule.step(
+                arg_mbs=[(start,) for _ in numbers],
+                kwarg_mbs=[{"frame": frame, "microbatch": number} for number in numbers],
+                target_mbs=[start for _ in numbers],
+                return_outputs=False,
+            )
+        except RuntimeError as error:
+            # PyTorch hides a chunk's error, such as running out of memory, behind a list of its arguments.
+            raise error.__cause__ or error from None
         for chunk in self.chunks:
             chunk.clear_runtime_states()
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,10 +16,12 @@ from shardwise.runtime import world
 from shardwise.runtime.kernels import Context
 from shardwise.runtime.local import whole_shape
 from shardwise.runtime.pipeline import Pipeline, Stage, in_turn
+from shardwise.runtime.placed import Placed
 from shardwise.runtime.region import DTYPES
 from shardwise.runtime.schedule import Frame
+from shardwise.runtime.slots import Slot
 from shardwise.runtime.stages import Stages
-from shardwise.runtime.state import Placed, Sharded, Slot, whole
+from shardwise.runtime.state import whole
 from shardwise.runtime.table_shard import PlacedTable
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ class Runner:
         self.capture, self.rank, self.slots, self.placed, self.context = capture, rank, slots, placed, context
         self.module, self.is_inference, self.compiles = capture.module, plan.job.inference, False
         self.stages, self.microbatches = stages, plan.pipeline.microbatches
+        self.has_experts = plan.model.get("imbalance") is not None
         self.frozen = [slot for slot in slots.values() if slot.is_parameter and not slot.get().requires_grad]
         self.prepare = lru_cache(SHAPES)(self._prepare)
         self.constants: dict[str, Tensor] = {}
@@ -118,6 +121,9 @@ class Runner:
 
     def _outputs(self, own: Pass) -> list[Tensor]:
         """This rank's shards of the module's outputs, whichever stage gave them. Its buffers are updated."""
+        complaint, self.context.complaint = self.context.complaint, None
+        if self.has_experts and (complaint := world.any_complaint(complaint)):
+            raise BadInputError(f"{complaint}. If this was a step, its gradients lack that token: zero them")
         (graph, stage, placed, _), results = own.prepared, []
         for at, (fields, layout) in enumerate(zip(stage.outputs, placed, strict=True)):
             if fields["stage"] == self.stages.own:
@@ -236,43 +242,3 @@ class _Differentiable(torch.autograd.Function):
         pairs = zip(gradients, own.prepared.stage.outputs, strict=False)
         runner.backward(own, [gradient if fields["has_gradient"] else None for gradient, fields in pairs])
         return None, None, None
-
-
-def install(runner: Runner, elsewhere: Sequence[str]) -> None:
-    """Gives the module its `forward` and `step`, and lets it load the state of the unsharded module.
-
-    `elsewhere` names the parameters that only other stages store.
-    """
-    module: Any = runner.module
-    # Left to itself, the compiler would trace the bookkeeping and decide anew what to keep.
-    call, step = torch.compiler.disable(runner.call), torch.compiler.disable(runner.step)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs, torch.compiler.is_compiling())
-
-    def train_step(batch: Any) -> Tensor:
-        """The forward and backward pass on a global batch, or on `plan.local` of it. Gives the global loss."""
-        return step(batch, torch.compiler.is_compiling())
-
-    def cut_whole_tensors(_: object, state: dict[str, Any], prefix: str, *__: object) -> None:
-        for name in elsewhere:
-            state.pop(prefix + name, None)
-        for first, slot in runner.slots.items():
-            layout = runner.placed[first]
-            for key in (prefix + name for name in slot.names if slot.is_parameter):
-                given = state.get(key)
-                if isinstance(given, Tensor) and not isinstance(given, Sharded) and given.shape == layout.region.whole:
-                    state[key] = layout.wrap(layout.region.take(given.detach()))
-
-    forward.__wrapped__ = module.forward  # type: ignore[attr-defined]
-    _torch.drop_forward_hooks(module)
-    module.forward, module.step = forward, train_step
-    module.register_load_state_dict_pre_hook(cut_whole_tensors)
-    # A copy would go on running, and training, the original.
-    module.__deepcopy__ = partial(_refuse, "be copied: copy it first, and parallelize each")
-    if hasattr(module, "prepare_inputs_for_generation"):
-        module.generate = partial(_refuse, "generate: load shardwise.full_state_dict(model) into a plain one")
-
-
-def _refuse(what: str, *_: object, **__: object) -> NoReturn:
-    raise BadInputError(f"a parallel module cannot {what}")

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.nn import functional
 
 from shardwise import _torch
+from shardwise.capture.tree import tensors_in
 from shardwise.errors import BadInputError
 from shardwise.runtime.region import Region
 
@@ -112,7 +113,7 @@ class TableShard(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        first = next(own for own in _torch.tensors_in((args, kwargs)) if isinstance(own, TableShard))
+        first = next(own for own in tensors_in((args, kwargs)) if isinstance(own, TableShard))
         placed, name = first.placed, function.overloadpacket.__name__.strip("_")
         if name == "linalg_vector_norm" and len(args) <= 2 and not kwargs:
             return first._norm(*args[1:])

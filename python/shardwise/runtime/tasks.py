@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shardwise import _torch
+from shardwise.capture.tree import tensors_in
 from shardwise.runtime.steps import ABSENT
 
 
@@ -68,7 +69,7 @@ def _joined(tasks: list[Task], needed: Collection[int]) -> Task:
     def run(*given: Any) -> Sequence[Any]:
         if not made:
             graph = _torch.traced(plain, given)
-            types = tuple((own.shape, own.dtype) for own in _torch.tensors_in(given))
+            types = tuple((own.shape, own.dtype) for own in tensors_in(given))
             made.append(_compiled.setdefault((graph.code, types), torch.compile(graph, dynamic=False)))
         return made[0](given)
 

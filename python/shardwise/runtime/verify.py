@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle, islice
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwise import _native
 from shardwise.capture import Capture, Loss, split
-from shardwise.capture.program import named_outputs
+from shardwise.capture.outputs import named_outputs
 from shardwise.capture.snapshot import without_caches
 from shardwise.errors import BadInputError, MismatchError
 from shardwise.planning import Plan, plan, random_plan
@@ -22,8 +23,8 @@ from shardwise.runtime.kernels import Context, draws
 from shardwise.runtime.pipeline import Stage, in_turn
 from shardwise.runtime.region import Region
 from shardwise.runtime.schedule import Frame
+from shardwise.runtime.slots import slots
 from shardwise.runtime.stages import devices, rows
-from shardwise.runtime.state import slots
 from shardwise.runtime.threads import on_every_rank
 
 MOST_RANKS = 64
@@ -78,14 +79,16 @@ def verify(
     if devices(chosen) > MOST_RANKS:
         raise BadInputError(f"verify runs every rank in this process, so give a cluster of at most {MOST_RANKS}")
     assert chosen.capture is not None
-    capture, graph, modes = chosen.capture, chosen.capture.planned(), {own: own.training for own in model.modules()}
+    capture, modes = chosen.capture, {own: own.training for own in model.modules()}
     inputs = capture.inputs(*split(batch))
+    shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+    graph_of = partial(capture.graph, shapes, loss_only=not chosen.job.inference)
     try:
         if model.training == chosen.job.inference:
             model.train(not chosen.job.inference)
+        graph = graph_of(training=model.training)
         if _is_random(chosen, graph):
-            shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-            graph = capture.graph(shapes, training=model.eval().training, loss_only=not chosen.job.inference)
+            graph = graph_of(training=model.eval().training)
         if _is_random(chosen, graph):
             raise BadInputError("the module draws random numbers even in eval mode, so there is nothing to compare")
         reference, training = _eager(capture, graph, inputs, state, seed), model.training
@@ -94,7 +97,7 @@ def verify(
             module.training = mode
     errors = compare(chosen, graph, inputs, state, reference, tolerance, "the chosen plan")
     for number in range(seed, seed + count):
-        drawn = random_plan(model, batch, cluster=cluster, loss=loss, seed=number, **options)
+        drawn = random_plan(model, batch, cluster=cluster, loss=loss, seed=number, capture=capture, **options)
         errors += compare(drawn, graph, inputs, state, reference, tolerance, f"the random plan of seed {number}")
     return Verdict(1 + count, len(reference.outputs) + len(reference.gradients), max(errors), training)
 
@@ -149,7 +152,8 @@ def compare(
 
     def run(number: int, groups: Groups) -> list[tuple[float, str]]:
         ranks = [_native.Rank(own.native, rank, devices(own)) for rank in rows(own)[number]]
-        stages = [Stage(rank.steps(graph, []), Context(torch.device("cpu"), groups)) for rank in ranks]
+        context = Context(torch.device("cpu"), groups)
+        stages = [Stage(rank.steps(graph, []), context) for rank in ranks]
         stored, first = ranks[0].parameters(planned), stages[0]
         regions = {name: Region.of(fields["placed"]["region"]) for name, fields in stored.items()}
         shown = {name: Region.of(it["placed"]["region"]) for name, it in zip(names, first.outputs, strict=True)}
@@ -163,6 +167,8 @@ def compare(
         in_turn([(stage.chunks[at], frame) for at, (stage, frame) in turns], first.microbatches)
         for frame in frames:
             frame.finish()
+        if context.complaint:
+            raise BadInputError(context.complaint)
         results = {names[at]: output for frame in frames for at, output in frame.outputs.items()}
         errors = [(_error(results[name], shown[name], due, 0), f"`{name}`") for name, due in reference.outputs.items()]
         if own.job.inference:

@@ -14,8 +14,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from shardwise.errors import BadInputError
+from shardwise.runtime.placed import Placed
 from shardwise.runtime.region import Region
-from shardwise.runtime.state import Placed, Slot
+from shardwise.runtime.slots import Slot
 
 
 def _files(path: Path) -> list[Path]:

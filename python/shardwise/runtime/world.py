@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,8 +21,7 @@ ARRIVAL = 1 << 44
 CHECKSUMS = 1 << 24
 # A batch is compared by about this many elements of each tensor.
 SAMPLED = 4096
-
-_meetings: WeakKeyDictionary[object, list[int]] = WeakKeyDictionary()
+ENDED = "has ended, so the others cannot go on"
 
 
 def join(devices: int, device: torch.device | str | None) -> torch.device:
@@ -49,31 +49,60 @@ def is_alone() -> bool:
     return dist.get_world_size() == 1 or dist.get_backend() == "fake"
 
 
-def _meeting() -> tuple[dist.Store, str, list[int]]:
-    """Ranks meet in the store, which leaves the devices and their links to the plan.
+class _Meetings:
+    """Ranks meet in the store, which leaves the devices and their links to the plan."""
 
-    Also gives the numbers of the meetings whose keys are still there, ending with this one.
-    """
-    numbers = _meetings.setdefault(dist.group.WORLD, [0])
-    numbers.append(numbers[-1] + 1)
-    return _torch.default_store(), f"shardwise/{numbers[-1]}", numbers
+    def __init__(self) -> None:
+        self.store, self.rank = dist.PrefixStore("shardwise", _torch.default_store()), dist.get_rank()
+        # The numbers of the meetings whose keys are still there.
+        self.numbers = [0]
+        atexit.register(self._leave)
+
+    @staticmethod
+    def of_world() -> _Meetings:
+        if dist.group.WORLD not in _meetings:
+            _meetings[dist.group.WORLD] = _Meetings()
+        return _meetings[dist.group.WORLD]
+
+    def open(self) -> int:
+        self.numbers.append(self.numbers[-1] + 1)
+        return self.numbers[-1]
+
+    def say(self, text: str) -> None:
+        self.store.set(f"{self.numbers[-1]}/said", text)
+
+    def hear(self) -> str:
+        said = self.store.get(f"{self.numbers[-1]}/said").decode()
+        if said.endswith(ENDED):
+            raise dist.DistError(said)
+        return said
+
+    def _leave(self) -> None:
+        """A collective fails when a peer's process ends, but a store would wait on."""
+        self.open()
+        # The process that serves the store may have ended first.
+        with suppress(dist.DistError):
+            self.say(f"rank {self.rank} {ENDED}")
+
+
+_meetings: WeakKeyDictionary[object, _Meetings] = WeakKeyDictionary()
 
 
 def all_equal(value: object) -> bool:
     """Whether every rank gives the same value."""
     if is_alone():
         return True
-    (store, key, numbers), ranks = _meeting(), dist.get_world_size()
+    meetings, ranks = _Meetings.of_world(), dist.get_world_size()
     own = ARRIVAL + zlib.crc32(repr(value).encode()) % CHECKSUMS
-    total = store.add(key, own)
+    total = meetings.store.add(str(meetings.open()), own)
     if total // ARRIVAL == ranks:
-        store.set(f"{key}/said", "yes" if total == own * ranks else "no")
+        meetings.say("yes" if total == own * ranks else "no")
         # All have arrived here, so all are done with the meetings before.
-        for number in numbers[:-1]:
-            store.delete_key(f"shardwise/{number}")
-            store.delete_key(f"shardwise/{number}/said")
-    del numbers[:-1]
-    return store.get(f"{key}/said") == b"yes"
+        for number in meetings.numbers[:-1]:
+            meetings.store.delete_key(str(number))
+            meetings.store.delete_key(f"{number}/said")
+    del meetings.numbers[:-1]
+    return meetings.hear() == "yes"
 
 
 def shared_seed() -> int:
@@ -82,10 +111,20 @@ def shared_seed() -> int:
         seed = int(torch.randint(1 << 62, ()))
     if is_alone():
         return seed
-    store, key, _ = _meeting()
+    (meetings := _Meetings.of_world()).open()
     if dist.get_rank() == 0:
-        store.set(f"{key}/said", str(seed))
-    return int(store.get(f"{key}/said"))
+        meetings.say(str(seed))
+    return int(meetings.hear())
+
+
+def any_complaint(own: str | None) -> str | None:
+    """That of this rank, or else of another."""
+    if is_alone():
+        return own
+    store = _Meetings.of_world().store
+    if own:
+        store.set("complaint", own)
+    return own if all_equal(bool(own)) or own else store.get("complaint").decode()
 
 
 @contextmanager

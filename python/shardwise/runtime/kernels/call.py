@@ -21,6 +21,8 @@ class Context:
     groups: Groups
     # Of the pass that is running. It is the same on all ranks.
     seed: int = 0
+    # What a kernel found wrong with its data. The pass goes on to its end, so that no other rank is left waiting.
+    complaint: str | None = None
 
 
 class Operand(NamedTuple):

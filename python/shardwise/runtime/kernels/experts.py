@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from shardwise.errors import BadInputError
 from shardwise.runtime.kernels.call import Call, Kernel, Saved, kernel, variant
 from shardwise.runtime.kernels.elementwise import UNARY_GRADIENTS, unary_function
 
@@ -23,20 +22,16 @@ class Routes:
         ids = ids.flatten().long()
         keys, order = torch.where(ids < 0, ids + experts, ids).sort(stable=True)
         edges = torch.searchsorted(keys, torch.arange(experts + 1, device=ids.device))
-        # The ids out of range are counted too, so that all of the group stop and none is left waiting.
-        wrong = self.rows - edges[-1:] + edges[:1]
-        counts = torch.cat([own for start, stop in stretches for own in (edges[start : stop + 1].diff(), wrong)])
+        counts = torch.cat([edges[start : stop + 1].diff() for start, stop in stretches])
         if self.group:
-            sent, counts = counts, counts.new_empty(self.group.size * (len(held) + 1))
-            sizes = [len(held) + 1] * self.group.size, [stop - start + 1 for start, stop in stretches]
+            sent, counts = counts, counts.new_empty(self.group.size * len(held))
+            sizes = [len(held)] * self.group.size, [stop - start for start, stop in stretches]
             self.group.all_to_all(counts, sent, sizes)()
-        counts = counts.view(-1, len(held) + 1)
-        counts, wrong = counts[:, :-1].flatten(), counts[:, -1].sum(0, keepdim=True)
         # The one wait for the device.
-        *numbers, is_wrong = torch.cat([edges, counts, wrong]).tolist()
+        numbers = torch.cat([edges, counts]).tolist()
         starts, arriving = numbers[: experts + 1], numbers[experts + 1 :]
-        if is_wrong:
-            raise BadInputError(f"an expert's id in '{call.name}' is out of range: there are {experts}")
+        if starts[-1] - starts[0] < self.rows:
+            call.context.complaint = f"an expert's id in '{call.name}' is out of range: there are {experts}"
 
         self.order = torch.cat([order[starts[start] : starts[stop]] for start, stop in stretches])
         self.sent = [starts[stop] - starts[start] for start, stop in stretches]
