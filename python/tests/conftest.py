@@ -1,12 +1,16 @@
 import gc
 import os
+import sys
 
 import pytest
 
 
 def pytest_collection_finish():
-    """What the tests have imported stays for good, so no collection need walk it."""
+    # What the tests have imported stays for good, and an export makes millions of objects that are no garbage.
     gc.freeze()
+    gc.set_threshold(100_000)
+    if ranks := sys.modules.get("ranks"):
+        ranks.launcher()
 
 
 @pytest.fixture(autouse=True, scope="session")

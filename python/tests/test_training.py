@@ -1,9 +1,6 @@
 """Training on real processes against the eager module in one."""
 
 import copy
-import os
-import subprocess
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -11,12 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from torch._inductor import config as inductor
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardwise
 from models import MODELS, gpt2, llama, resnet
-from ranks import on_ranks
+from ranks import on_ranks, torchrun
 from shardwise.capture import Capture
 from shardwise.planning import random_plan
 
@@ -291,7 +289,9 @@ def perceptron():
     return torch.nn.Sequential(torch.nn.Linear(6, 10), torch.nn.GELU(), torch.nn.LayerNorm(10), torch.nn.Linear(10, 3))
 
 
+@inductor.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False, "compile_threads": 1})
 def compiled(plan, batch):
+    """Probing for vector instructions and precompiling their headers would take longer than all the rest."""
     eager, model = perceptron(), shardwise.parallelize(perceptron(), plan)
     for module in (torch.compile(model), eager):
         shardwise.whole(module(batch)).square().sum().backward()
@@ -306,15 +306,10 @@ def test_torch_compile_compiles_the_work_between_collectives():
 
 
 def test_the_example_trains_and_saves(tmp_path):
-    script, environment = (
-        Path(__file__).parents[2] / "examples/train_llama.py",
-        os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
-    )
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=4", "--rdzv-backend=c10d"]
-    launch += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    run = subprocess.run([*launch, script, "--save", tmp_path], env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    losses = [float(line.split()[-1]) for line in run.stdout.splitlines() if line.startswith("step ")]
+    script = Path(__file__).parents[2] / "examples/train_llama.py"
+    status, printed, error = torchrun("--nproc-per-node=2", script, "--save", tmp_path, forks=False)
+    assert status == 0, error
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step ")]
     assert len(losses) == 20 and losses[-1] < losses[0] / 2
     ids = torch.arange(30)[None]
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(ids, labels=ids).loss < losses[0] / 2
