@@ -30,6 +30,17 @@ class Fields(dict[str, Any]):
         return self[name]
 
 
+class Answer(Fields):
+    """What `--json` prints, as fields. `str` gives what the command prints without it."""
+
+    def __init__(self, text: str, json_text: str) -> None:
+        super().__init__(json.loads(json_text, object_hook=Fields))
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 class Plan:
     """How a model is cut over a cluster. The plan file's fields are its attributes, and `str` gives the summary."""
 
@@ -67,6 +78,25 @@ class Plan:
         for difference in json.loads(text).get("differences", ()):
             warnings.warn(difference, stacklevel=2)
         return text
+
+    def explain(self, operator: str | None = None, top: int = 6) -> Answer:
+        """Where the time and memory go or, for a name or a glob, what the `top` next-best strategies would cost."""
+        return Answer(*self.native.explain(operator, top))
+
+    def diff(self, other: Plan) -> Answer:
+        """How `other` differs from this plan."""
+        return Answer(*self.native.diff(other.native))
+
+    def report(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One HTML page, which is also written to `path`. A notebook shows it for a plan that ends a cell."""
+        return self.native.report(path)
+
+    def trace(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The simulated step as JSON that Perfetto opens, which is also written to `path`."""
+        return self.native.trace(path)
+
+    def _repr_html_(self) -> str:
+        return self.native.notebook_cell()
 
     def local(self, batch: Any) -> Any:
         """This rank's part of a global batch, which `step` and the parallel module take in its place."""

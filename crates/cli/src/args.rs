@@ -1,4 +1,4 @@
-//! The command line, and what it means to the library.
+//! The options of a job, and what they mean to the library.
 
 use std::collections::BTreeMap;
 use std::num::{NonZeroU64, NonZeroUsize};
@@ -6,47 +6,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser};
 use shardwise::{
     Cluster, Error, Imbalance, Job, Loss, Mesh, Method, ModelOptions, Objective, Optimizer, Options, Pin, Precision,
     Recipe, Recompute, Software, TableNotes, TableOptimizer, TableOptions,
 };
-
-/// Finds the fastest way to cut a model over a cluster that fits in memory.
-#[derive(Parser)]
-#[command(name = "shardwise", version)]
-pub struct Cli {
-    #[command(subcommand)]
-    pub command: Command,
-}
-
-#[derive(Subcommand)]
-pub enum Command {
-    /// Plan a training step or an inference pass, and predict its time and memory
-    #[command(
-        after_help = "Example:\n  shardwise plan llama-3-8b.onnx --cluster h100:64 --dim batch=64 --dim seq=4096 --loss cross-entropy"
-    )]
-    Plan(PlanArgs),
-    /// Show what a strategy does to one operator, or rank its strategies
-    #[command(
-        after_help = "Example:\n  shardwise op Gather --input 64x128:param --input 16x8:i32 --attr axis=0 --devices 8 --strategy '[[8,1],[1,1]]'"
-    )]
-    Op(crate::op::OpArgs),
-    /// Run a small model's plan for all devices in this process, and compare outputs and gradients with the uncut model
-    #[command(after_help = "Example:\n  shardwise verify model.onnx --cluster h100:8 --random 20")]
-    Verify(crate::verify::VerifyArgs),
-    /// Choose a strategy for each node of a problem file, at the least cost within its memory limit
-    #[command(after_help = "Example:\n  shardwise solve problem.json.gz --time-limit 30")]
-    Solve(crate::solve::SolveArgs),
-    /// Write a cluster file from timings of your own devices, or from the output of nccl-tests
-    #[command(
-        after_help = "Examples:\n  torchrun --nproc-per-node 8 -m shardwise calibrate -o cluster.toml\n  shardwise calibrate all_reduce.log all_gather.log --preset h100 -o cluster.toml"
-    )]
-    Calibrate(crate::calibrate::CalibrateArgs),
-    /// Write a saved plan in the terms of another system
-    #[command(after_help = "Example:\n  shardwise export plan.json --to torchrec -o placement.json")]
-    Export(crate::export::ExportArgs),
-}
 
 #[derive(Args)]
 pub struct PlanArgs {

@@ -33,7 +33,7 @@ pub fn run(args: &CalibrateArgs, timer: Option<Timer>) -> Result<String, Error> 
     let text = calibrate::cluster_file(&timings, preset, args.node_size.map(NonZeroU64::get))?;
     // Printed first, so that a bad path does not lose a job's timings.
     crate::print(&text)?;
-    args.output.iter().try_for_each(|path| calibrate::save(path, &text))?;
+    args.output.iter().try_for_each(|path| shardwise::save(path, &text))?;
     Ok(String::new())
 }
 

@@ -2,11 +2,13 @@
 
 mod args;
 mod calibrate;
+mod command;
 mod export;
 mod op;
 mod progress;
 mod solve;
 mod verify;
+mod views;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -17,8 +19,9 @@ use clap::Parser;
 use shardwise::{Error, Model, ModelOptions};
 
 pub use crate::args::JobArgs;
-use crate::args::{Cli, Command, PlanArgs};
+use crate::args::PlanArgs;
 pub use crate::calibrate::Timer;
+use crate::command::{Cli, Command};
 pub use crate::progress::with_progress;
 
 /// Planning makes many small tables on many threads, which this serves faster than the system's allocator.
@@ -49,6 +52,10 @@ pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader, timer
             done = if fits { DONE } else { NOTHING_FITS };
             text
         }),
+        Command::Report(args) => views::report(&args),
+        Command::Explain(args) => views::explain(&args),
+        Command::Diff(args) => views::diff(&args),
+        Command::Completions { shell } => Ok(command::completions(shell)),
         Command::Calibrate(args) => calibrate::run(&args, timer),
         Command::Op(args) => op::run(&args),
         Command::Export(args) => export::run(&args),

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster_file::ClusterFile;
@@ -9,7 +10,8 @@ use crate::device::Device;
 
 const MAX_DEVICES: u64 = 1 << 20;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Cluster {
     pub name: String,
     pub devices: u64,
@@ -19,7 +21,8 @@ pub struct Cluster {
 }
 
 /// A network that joins devices, or units of the level inside it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Level {
     pub name: String,
     /// How many it joins.

@@ -1,9 +1,11 @@
 //! One accelerator, and the time that kernels take on it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_graph::DType;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Device {
     pub name: String,
     /// What the device reports, which is not always what its name says.

@@ -16,6 +16,7 @@ mod schedule;
 mod software;
 mod tables;
 mod timeline;
+pub mod trace;
 mod units;
 mod work;
 

@@ -1,6 +1,7 @@
 //! A device's memory over a step. A buffer takes its bytes from the step that writes it to the last that reads it.
 
 use index_vec::{IndexVec, index_vec};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_spmd::{Action, Buffer, BufferId, Content, Flow, Phase, Program, Step};
 
@@ -8,7 +9,8 @@ use crate::Schedule;
 use crate::routed::Routed;
 
 /// What is in memory at the peak, by kind.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Memory {
     /// As stored, and the copies kept from the forward to the backward pass.
     pub parameter_bytes: u64,
@@ -41,7 +43,7 @@ pub(crate) fn lives(program: &Program) -> Vec<(BufferId, usize, usize)> {
     lives.iter_enumerated().filter_map(|(buffer, life)| life.map(|(first, last)| (buffer, first, last))).collect()
 }
 
-fn workspace_bytes(step: &Step, program: &Program, flow: &Flow) -> u64 {
+pub(crate) fn workspace_bytes(step: &Step, program: &Program, flow: &Flow) -> u64 {
     let Action::Call(call) = &step.action else { return 0 };
     let routed = Routed::new(flow.node(call.operator), &call.strategy, &program.mesh);
     routed.filter(|_| call.round.is_none()).map_or(0, |routed| routed.workspace_bytes())
@@ -115,7 +117,8 @@ impl Peak {
             let is_resident = own.resident && own_chunk % schedule.stages == chunk % schedule.stages;
             if is_resident || (own_chunk == chunk && (first..=last).contains(&when)) {
                 live.push(buffer);
-                memory.add(own, is_resident || (first < backward && backward <= last), flow);
+                let kind = memory.kind_of(own, is_resident || (first < backward && backward <= last), flow);
+                *kind = kind.saturating_add(own.bytes);
             }
         }
         Self { bytes: narrow(bytes), memory, live, stage_bytes: stages.iter().map(|own| narrow(own.0)).collect() }
@@ -123,14 +126,31 @@ impl Peak {
 }
 
 impl Memory {
-    fn add(&mut self, buffer: &Buffer, outlives_forward: bool, flow: &Flow) {
-        let kind = match buffer.content {
+    pub const KINDS: [&str; 5] = ["parameters", "gradients", "optimizer", "activations", "transient"];
+
+    /// In the order of [`Self::KINDS`].
+    pub fn by_kind(&self) -> [u64; 5] {
+        [self.parameter_bytes, self.gradient_bytes, self.optimizer_bytes, self.activation_bytes, self.transient_bytes]
+    }
+
+    pub fn total(&self) -> u64 {
+        self.by_kind().into_iter().fold(0, u64::saturating_add)
+    }
+
+    pub(crate) fn plus(&self, other: &Self) -> Self {
+        let [parameter_bytes, gradient_bytes, optimizer_bytes, activation_bytes, transient_bytes] =
+            std::array::from_fn(|kind| self.by_kind()[kind].saturating_add(other.by_kind()[kind]));
+        Self { parameter_bytes, gradient_bytes, optimizer_bytes, activation_bytes, transient_bytes }
+    }
+
+    /// The kind that a buffer counts as.
+    pub(crate) fn kind_of(&mut self, buffer: &Buffer, outlives_forward: bool, flow: &Flow) -> &mut u64 {
+        match buffer.content {
             _ if !outlives_forward => &mut self.transient_bytes,
             Content::Value(tensor) if flow.is_parameter(tensor) => &mut self.parameter_bytes,
             Content::Value(_) | Content::Internal(_) => &mut self.activation_bytes,
             Content::Gradient(_) => &mut self.gradient_bytes,
             Content::Moments(_) => &mut self.optimizer_bytes,
-        };
-        *kind = kind.saturating_add(buffer.bytes);
+        }
     }
 }

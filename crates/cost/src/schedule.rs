@@ -19,7 +19,7 @@ pub struct Turn {
 }
 
 /// What a turn takes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Lap {
     /// It starts no sooner.
     pub earliest: f64,
@@ -37,6 +37,11 @@ impl Schedule {
     /// Interleaved chunks take the microbatches in rounds of equal size, of at least one for each stage.
     pub fn is_valid(self) -> bool {
         self.interleave == 1 || (self.stages > 1 && self.microbatches.is_multiple_of(self.rounds()))
+    }
+
+    /// Whether the turn also does what is done once a step: it is the first forward or the last backward.
+    pub fn is_special(self, turn: Turn) -> bool {
+        turn.microbatch == if turn.is_backward { self.microbatches - 1 } else { 0 }
     }
 
     fn rounds(self) -> usize {

@@ -40,6 +40,23 @@ struct Played {
     tail: f64,
 }
 
+/// When the device reaches a step, when the step's inputs are there, and when the device goes on.
+#[derive(Clone, Copy)]
+pub(crate) struct Clock {
+    pub reached: f64,
+    pub start: f64,
+    pub left: f64,
+}
+
+/// Hears what is played. `ends` are those of the pass's background steps so far.
+pub(crate) trait Watcher {
+    fn step(&mut self, _step: &Step, _seconds: f64, _clock: Clock, _ends: &[f64]) {}
+    fn pass(&mut self, _first: &Step, _when: When, _ends: &[f64]) {}
+    fn lap(&mut self, _turn: Turn, _lap: Lap) {}
+}
+
+impl Watcher for () {}
+
 struct Player<'a> {
     machine: &'a Machine<'a>,
     launch_seconds: f64,
@@ -49,6 +66,10 @@ struct Player<'a> {
 
 impl Timing {
     pub fn of(program: &Program, flow: &Flow, machine: &Machine) -> Self {
+        Self::watched(program, flow, machine, &mut ())
+    }
+
+    pub(crate) fn watched(program: &Program, flow: &Flow, machine: &Machine, watcher: &mut impl Watcher) -> Self {
         let schedule = Schedule::of(program);
         let steps: Vec<_> = program.steps.iter().zip(durations(program, flow, machine)).collect();
         let (steps, optimizer) = steps.split_at(steps.partition_point(|(step, _)| step.phase < Phase::Optimizer));
@@ -61,10 +82,10 @@ impl Timing {
             let (chunk, is_backward) = (pass[0].0.chunk as usize, pass[0].0.phase == Phase::Backward);
             let own = &mut passes[chunk][usize::from(is_backward)];
             if program.microbatches > 1 {
-                own[0] = player.play(pass, When::Each);
+                own[0] = player.play(pass, When::Each, watcher);
             }
             own[1] = if is_backward || program.microbatches == 1 || program.stages == 1 {
-                player.play(pass, if is_backward { When::Last } else { When::First })
+                player.play(pass, if is_backward { When::Last } else { When::First }, watcher)
             } else {
                 // A stage starts the step's gathers for all its chunks at once, or they would delay every later stage.
                 let seconds: f64 = pass.iter().filter(|(step, _)| step.when == When::First).map(|own| own.1).sum();
@@ -75,16 +96,15 @@ impl Timing {
                 Played { lap, communication: own[0].communication + seconds, ..own[0] }
             };
         }
-        let played = |turn: Turn| {
-            let special = if turn.is_backward { schedule.microbatches - 1 } else { 0 };
-            &passes[turn.chunk][usize::from(turn.is_backward)][usize::from(turn.microbatch == special)]
-        };
+        let played =
+            |turn: Turn| &passes[turn.chunk][usize::from(turn.is_backward)][usize::from(schedule.is_special(turn))];
 
         let (mut totals, mut summed) = (vec![Played::default(); schedule.stages], vec![0.0f64; schedule.stages]);
         let ends = schedule.play(
             |turn| played(turn).lap,
             |turn, end| {
                 let (own, stage) = (played(turn), turn.chunk % schedule.stages);
+                watcher.lap(turn, own.lap);
                 totals[stage].add(own);
                 summed[stage] = summed[stage].max(end) + own.tail;
             },
@@ -134,7 +154,7 @@ impl Played {
 impl Player<'_> {
     /// Plays the steps for each microbatch, and those for the one that `when` names. Background collectives on one
     /// level's links queue behind each other, and give way to one that the device is waiting for.
-    fn play(&mut self, steps: &[(&Step, f64)], when: When) -> Played {
+    fn play(&mut self, steps: &[(&Step, f64)], when: When, watcher: &mut impl Watcher) -> Played {
         let (machine, profile) = (self.machine, self.machine.profile);
         let (mut played, mut now, mut host) = (Played::default(), 0.0f64, 0.0f64);
         let (mut links, mut ends) = (FxHashMap::<usize, Vec<usize>>::default(), Vec::<f64>::new());
@@ -142,6 +162,7 @@ impl Player<'_> {
             if host > now {
                 (played.launch, now) = (played.launch + host - now, host);
             }
+            let reached = now;
             host += if is_launched(step, seconds) { self.launch_seconds } else { 0.0 };
             let written = step.inputs.iter().filter_map(|&input| self.written_by[input]);
             let start = written.map(|end| ends[end]).fold(now, f64::max);
@@ -170,7 +191,9 @@ impl Player<'_> {
                     links.values().filter_map(|queue| queue.last()).map(|&last| ends[last]).fold(start, f64::max);
                 now = start + seconds + profile.interference * seconds.min(busy_until - start);
             }
+            watcher.step(step, seconds, Clock { reached, start, left: now }, &ends);
         }
+        watcher.pass(steps[0].0, when, &ends);
         steps.iter().flat_map(|(step, _)| &step.outputs).for_each(|&output| self.written_by[output] = None);
         let end = ends.into_iter().fold(now, f64::max);
         played.lap.seconds = if when == When::Last { now } else { end };

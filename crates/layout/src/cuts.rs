@@ -5,17 +5,18 @@ use std::fmt;
 use std::str::FromStr;
 
 use itertools::Itertools;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// `[[2, 4], [4, 1]]` on a matmul cuts rows 2 ways and the contracted dimension 4 ways. An operator whose input is a
 /// list nests one level deeper: `[[[2, 1], [2, 1]]]`.
 ///
 /// The order breaks ties in cost: the larger product of cuts comes first, then the lexicographically larger.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Cuts(Nesting);
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(untagged, expecting = "a strategy: a list of cut counts for each input")]
 enum Nesting {
     Tensors(Vec<Vec<u64>>),

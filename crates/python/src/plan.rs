@@ -62,6 +62,33 @@ impl Plan {
     fn summary(&self) -> String {
         shardwise_report::summary(&self.0)
     }
+
+    /// As text and as JSON, like `diff`.
+    fn explain(&self, py: Python, operator: Option<&str>, top: usize) -> PyResult<(String, String)> {
+        let view = py.detach(|| shardwise_report::explain(&self.0, operator, top)).map_err(exception)?;
+        Ok((view.text, view.json))
+    }
+
+    fn diff(&self, other: &Self) -> (String, String) {
+        let view = shardwise_report::diff(&self.0, &other.0);
+        (view.text, view.json)
+    }
+
+    fn report(&self, py: Python, path: Option<PathBuf>) -> PyResult<String> {
+        py.detach(|| saved(shardwise_report::page(&self.0), path)).map_err(exception)
+    }
+
+    fn trace(&self, py: Python, path: Option<PathBuf>) -> PyResult<String> {
+        py.detach(|| saved(shardwise_report::trace(&self.0)?, path)).map_err(exception)
+    }
+
+    fn notebook_cell(&self, py: Python) -> String {
+        py.detach(|| shardwise_report::notebook_cell(&self.0))
+    }
+}
+
+fn saved(text: String, path: Option<PathBuf>) -> Result<String, shardwise::Error> {
+    path.map_or(Ok(()), |path| shardwise::save(&path, &text)).map(|()| text)
 }
 
 /// The options and `MODEL`, as they follow `shardwise plan`.

@@ -1,7 +1,6 @@
 //! The table of what is cut how.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 use indexmap::IndexMap;
 use itertools::Itertools;
@@ -10,8 +9,11 @@ use shardwise::plan_file::{OperatorPlan, ParameterPlan};
 
 use crate::fold::fold;
 use crate::table::table;
+use crate::words::{Weights, is_view, place, shares, storage};
 
 const MOST_LINES: usize = 14;
+/// A mesh of more axes has one column for all of them.
+const MOST_COLUMNS: usize = 4;
 
 /// The modules that are cut alike.
 #[derive(Default)]
@@ -23,41 +25,25 @@ struct Group<'a> {
 
 /// One line for each kind of module that has a weight matrix, a contraction or a norm. The rest follow their neighbours.
 pub fn cuts(plan: &Plan) -> String {
-    let parameters: HashMap<&str, &ParameterPlan> =
-        plan.parameters.iter().map(|own| (own.name.as_str(), own)).collect();
-    let weight = |operator: &OperatorPlan| {
-        operator
-            .parameters
-            .iter()
-            .filter_map(|name| parameters.get(name.as_str()).copied())
-            .max_by_key(|own| own.elements)
-    };
+    let parameters = Weights::new(plan);
     let least_weight = plan.parameters.iter().map(|own| own.elements).max().unwrap_or(0).isqrt() * 8;
-    let is_view = |operator: &OperatorPlan| matches!(operator.kind.as_str(), "Transpose" | "Reshape");
 
     let mut groups = IndexMap::<Vec<String>, Group>::new();
     for operator in plan.operators.iter().filter(|operator| !is_view(operator)) {
-        let weight = weight(operator);
+        let weight = parameters.largest(operator);
         let weights = weight.map_or(0, |own| own.elements);
         if operator.forward_flops > 0
             || weights > least_weight
             || (weights > 0 && operator.kind.ends_with("Normalization"))
         {
-            let group = groups
-                .entry((0..plan.mesh.len()).map(|axis| cell(plan, operator, weight, axis)).collect())
-                .or_default();
-            group.names.push(if operator.scope.is_empty() { &operator.name } else { &operator.scope });
-            (group.flops, group.weights) = (group.flops + operator.forward_flops, group.weights + weights);
+            let group = groups.entry(cells(plan, operator, weight)).or_default();
+            group.names.push(place(operator));
+            (group.flops, group.weights) =
+                (group.flops + operator.forward_flops, group.weights.saturating_add(weights));
         }
     }
 
-    let heading = plan
-        .mesh
-        .iter()
-        .zip(&plan.axis_levels)
-        .enumerate()
-        .map(|(axis, (size, level))| format!("axis {axis}: {size} ({level})"));
-    let mut rows = vec![["Cuts".to_owned()].into_iter().chain(heading).collect_vec()];
+    let mut rows = vec![["Cuts".to_owned()].into_iter().chain(heading(plan)).collect_vec()];
     let lines = groups.values().map(|group| fold(&group.names)).collect_vec();
     let quotas = quotas(&groups.values().collect_vec(), &lines);
     for ((cells, lines), &quota) in groups.keys().zip(&lines).zip(&quotas) {
@@ -83,8 +69,24 @@ pub fn cuts(plan: &Plan) -> String {
             "to experts: each device has some tokens and some experts, and all-to-alls take the ones to the others.",
         ),
     ];
-    let is_used = |word: &&(&str, &str)| rows.iter().flat_map(|row| &row[1..]).any(|cell| cell.ends_with(word.0));
+    let is_used = |word: &&(&str, &str)| rows.iter().flat_map(|row| &row[1..]).any(|cell| cell.contains(word.0));
     legend.iter().filter(is_used).fold(text, |text, (_, meaning)| text + "  " + meaning + "\n")
+}
+
+fn heading(plan: &Plan) -> Vec<String> {
+    let axes = plan.mesh.iter().zip(&plan.axis_levels).enumerate();
+    match axes.len() {
+        ..=MOST_COLUMNS => axes.map(|(axis, (size, level))| format!("axis {axis}: {size} ({level})")).collect(),
+        all => vec![format!("over all {all} axes")],
+    }
+}
+
+fn cells(plan: &Plan, operator: &OperatorPlan, weight: Option<&ParameterPlan>) -> Vec<String> {
+    if plan.mesh.len() <= MOST_COLUMNS {
+        return (0..plan.mesh.len()).map(|axis| cell(plan, operator, weight, axis)).collect();
+    }
+    let stored = weight.into_iter().flat_map(|own| storage(&plan.mesh, own));
+    vec![[shares(&plan.mesh, &operator.cuts)].into_iter().chain(stored).join(" + ")]
 }
 
 fn cell(plan: &Plan, operator: &OperatorPlan, weight: Option<&ParameterPlan>, axis: usize) -> String {

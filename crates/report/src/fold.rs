@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use itertools::Itertools;
 
 /// A name with the numbers of its layers taken out: the pieces between the dots, with `None` for each number.
-fn pattern(name: &str) -> Vec<Option<&str>> {
+pub fn pattern(name: &str) -> Vec<Option<&str>> {
     name.split('.').map(|piece| piece.parse::<u32>().is_err().then_some(piece)).collect()
 }
 
@@ -21,14 +21,17 @@ fn numbered<'a>(names: &[&'a str]) -> Vec<Vec<String>> {
     patterns.into_iter().map(|(pattern, numbers)| pattern.into_iter().zip(numbers).map(piece).collect()).collect()
 }
 
-fn ranges(numbers: &BTreeSet<u32>) -> String {
+/// `0-3` for each run of numbers.
+pub fn runs(numbers: &BTreeSet<u32>) -> Vec<String> {
     let runs = numbers
         .iter()
         .map(|&number| (number, number))
         .coalesce(|a, b| if a.1 + 1 == b.0 { Ok((a.0, b.1)) } else { Err((a, b)) });
-    let runs = runs
-        .map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") })
-        .collect_vec();
+    runs.map(|(first, last)| if first == last { first.to_string() } else { format!("{first}-{last}") }).collect()
+}
+
+fn ranges(numbers: &BTreeSet<u32>) -> String {
+    let runs = runs(numbers);
     match (numbers.len(), runs.len()) {
         (1, _) => runs.concat(),
         (_, ..=3) => format!("{{{}}}", runs.join(",")),

@@ -4,14 +4,10 @@ use itertools::Itertools;
 use shardwise::Objective;
 use shardwise::op::{Answer, Exchange, Figures, Lookup, LookupMode, Ranked, Ranking, TensorShard};
 
-use crate::table::table;
+use crate::table::{row, table};
 use crate::units::{bytes, count, seconds};
 
 const MOST_ROWS: usize = 40;
-
-fn row<const N: usize>(cells: [&str; N]) -> Vec<String> {
-    cells.map(str::to_owned).into()
-}
 
 /// `64x128`, with `?` before a size that is only a bound.
 fn shape(sizes: &[u64], run_time: &[usize]) -> String {

@@ -6,6 +6,7 @@ use shardwise::plan_file::OperatorPlan;
 
 use crate::table::table;
 use crate::units::{bytes, seconds};
+use crate::words::place;
 
 /// Of more stages, only the first and the last few are shown.
 const MOST_LINES: usize = 8;
@@ -49,7 +50,7 @@ pub fn stages(plan: &Plan) -> Option<String> {
         let first = own.clone().find(|own| !own.parameters.is_empty()).or(own.clone().next());
         vec![
             format!("  {stage}"),
-            first.map_or("", |own| if own.scope.is_empty() { &own.name } else { &own.scope }).to_owned(),
+            first.map_or("", place).to_owned(),
             format!("{:.1}%", 100.0 * own.clone().map(|own| own.forward_flops).sum::<u128>() as f64 / all_flops),
             seconds(figures.busy_seconds),
             bytes(figures.peak_bytes),

@@ -1,12 +1,14 @@
 //! A plan on one screen.
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
-use shardwise::plan_file::{Baseline, Conflict, ConflictKind};
+use shardwise::plan_file::{Baseline, Conflict, ConflictKind, Prediction};
 use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software};
 
 use crate::cuts::cuts;
 use crate::stages::{schedule, stages};
-use crate::table::{plain, table};
+use crate::table::{plain, row, table};
 use crate::tables::tables;
 use crate::units::{bytes, count, days, memory_by_kind, seconds};
 
@@ -33,7 +35,7 @@ pub(crate) fn subject(plan: &Plan) -> String {
     format!("{}: {}", model.name, facts.join(", "))
 }
 
-fn heading(plan: &Plan) -> String {
+pub(crate) fn job(plan: &Plan) -> String {
     let job = plan.job;
     let precision = match job.precision {
         Precision::Bf16 => "bf16",
@@ -45,48 +47,66 @@ fn heading(plan: &Plan) -> String {
         Optimizer::Sgd => "training with SGD",
         Optimizer::Adagrad => "training with Adagrad",
     };
+    format!("{work} in {precision} on {} x {}", plan.cluster.devices, plan.cluster.name)
+}
+
+pub(crate) fn mesh(plan: &Plan) -> String {
     let recipe = plan.recipe.as_ref().map_or(String::new(), |recipe| format!(", recipe {recipe}"));
     let each = if plan.pipeline.stages > 1 { " in each stage" } else { "" };
-    let mut rows = vec![
-        vec!["Model".into(), subject(plan)],
-        vec!["Job".into(), format!("{work} in {precision} on {} x {}", plan.cluster.devices, plan.cluster.name)],
-        vec!["Mesh".into(), format!("{}{each}{recipe}", plan.mesh.iter().join("x"))],
-    ];
+    format!("{}{each}{recipe}", plan.mesh.iter().join("x"))
+}
+
+fn heading(plan: &Plan) -> String {
+    let mut rows = vec![row(["Model", &subject(plan)]), row(["Job", &job(plan)]), row(["Mesh", &mesh(plan)])];
     rows.extend(schedule(plan).map(|text| vec!["Step".into(), text]));
     table(&rows)
 }
 
-fn prediction(plan: &Plan) -> String {
-    let predicted = &plan.predicted;
+pub(crate) fn rates(predicted: &Prediction) -> impl Iterator<Item = String> {
     let rates = [(predicted.tokens_per_second, "tokens"), (predicted.samples_per_second, "samples")];
-    let rates = rates.into_iter().filter_map(|(rate, unit)| Some(format!("{} {unit}/s", count(rate?))));
+    rates.into_iter().filter_map(|(rate, unit)| Some(format!("{} {unit}/s", count(rate?))))
+}
+
+pub(crate) fn peak(predicted: &Prediction) -> String {
+    format!("{} of {} on each device", bytes(predicted.peak_bytes), bytes(predicted.limit_bytes))
+}
+
+pub(crate) fn step(predicted: &Prediction) -> String {
     let waits = [(predicted.bubble_seconds, "bubble"), (predicted.launch_seconds, "waiting for the host")];
     let waits = waits.into_iter().filter(|&(own, _)| own > predicted.step_seconds / 200.0);
-    let step = format!(
+    format!(
         "{} = {} compute + {} exposed communication (of {} in all){}",
         seconds(predicted.step_seconds),
         seconds(predicted.compute_seconds),
         seconds(predicted.exposed_communication_seconds),
         seconds(predicted.communication_seconds),
         waits.map(|(own, what)| format!(" + {} {what}", seconds(own))).join("")
-    );
+    )
+}
+
+fn prediction(plan: &Plan) -> String {
+    let predicted = &plan.predicted;
     let rows = [
-        ("step time", step),
+        ("step time", step(predicted)),
         ("floor", format!("{} if compute alone took time and were shared evenly", seconds(predicted.floor_seconds))),
-        ("throughput", rates.chain([format!("MFU {:.1}%", 100.0 * predicted.mfu)]).join(", ")),
-        ("peak memory", format!("{} of {} on each device", bytes(predicted.peak_bytes), bytes(predicted.limit_bytes))),
+        ("throughput", rates(predicted).chain([format!("MFU {:.1}%", 100.0 * predicted.mfu)]).join(", ")),
+        ("peak memory", peak(predicted)),
         ("", memory_by_kind(&predicted.memory)),
-        ("collectives", collectives(plan)),
-        ("software", software(plan)),
-        ("accuracy", accuracy(plan)),
     ];
+    let rows = rows.into_iter().chain(particulars(plan)).map(|(label, text)| vec![format!("  {label}"), text]);
+    "Predicted\n".to_owned() + &table(&rows.collect_vec())
+}
+
+/// What a prediction counts and assumes, each with its label.
+pub(crate) fn particulars(plan: &Plan) -> impl Iterator<Item = (&'static str, String)> {
+    let usual = [("collectives", collectives(plan)), ("software", software(plan)), ("accuracy", accuracy(plan))];
     let imbalance = plan.model.imbalance.map(|factor| {
         (
             "imbalance",
             format!("where experts are cut, the busiest device is taken to get {factor}x its share of the tokens"),
         )
     });
-    let run = predicted.run.map(|run| {
+    let run = plan.predicted.run.map(|run| {
         let cost = run.cost.map_or(String::new(), |cost| format!(", costing {}", count(cost)));
         (
             "whole run",
@@ -98,8 +118,7 @@ fn prediction(plan: &Plan) -> String {
             ),
         )
     });
-    let rows = rows.into_iter().chain(imbalance).chain(run).map(|(label, text)| vec![format!("  {label}"), text]);
-    "Predicted\n".to_owned() + &table(&rows.collect_vec())
+    usual.into_iter().chain(imbalance).chain(run)
 }
 
 pub(crate) fn software(plan: &Plan) -> String {
@@ -123,46 +142,41 @@ pub(crate) fn accuracy(plan: &Plan) -> String {
 }
 
 /// The whole tensors that one device's collectives carry in a step, by kind. In a pipeline, a device of the first stage.
-fn collectives(plan: &Plan) -> String {
+pub(crate) fn carried(plan: &Plan) -> BTreeMap<String, u64> {
     let exchanges = plan.routes.iter().filter(|hop| hop.stage == 0 && !matches!(hop.kind.as_str(), "slice" | "zero"));
-    let carried = exchanges.map(|hop| {
-        (
-            &hop.kind,
-            hop.bytes.saturating_mul(hop.times).saturating_mul(if hop.kind == "all_gather" {
-                hop.group_size
-            } else {
-                1
-            }),
-        )
-    });
-    let by_kind = carried.into_grouping_map().reduce(|sum, _, own| sum.saturating_add(own)).into_iter().sorted();
-    let text = by_kind.map(|(kind, total)| format!("{} {}", kind.replace('_', "-"), bytes(total))).join(", ");
+    let mut carried = BTreeMap::<_, u64>::new();
+    for hop in exchanges {
+        let pieces = if hop.kind == "all_gather" { hop.group_size } else { 1 };
+        let total = carried.entry(hop.kind.replace('_', "-")).or_default();
+        *total = total.saturating_add(hop.bytes.saturating_mul(hop.times).saturating_mul(pieces));
+    }
+    carried
+}
+
+fn collectives(plan: &Plan) -> String {
+    let text = carried(plan).into_iter().map(|(kind, total)| format!("{kind} {}", bytes(total))).join(", ");
     if text.is_empty() { "none".to_owned() } else { text }
 }
 
-fn baselines(plan: &Plan) -> String {
-    let row = |baseline: &Baseline| {
-        let ratio = baseline.step_seconds / plan.predicted.step_seconds;
-        let verdict = match baseline.fits {
-            false => "does not fit".to_owned(),
-            true if ratio.is_nan() || (ratio - 1.0).abs() < 0.005 => "as fast".to_owned(),
-            true => format!("{ratio:.2}x this plan's time"),
-        };
-        let replicas = baseline.recipe.parse().map_or(1, |recipe: Recipe| recipe.dp * recipe.fsdp);
-        let idle = if plan.model.samples.is_some_and(|samples| samples < replicas) {
-            " (more replicas than samples)"
-        } else {
-            ""
-        };
-        vec![
-            format!("  {}", baseline.recipe),
-            seconds(baseline.step_seconds),
-            bytes(baseline.peak_bytes),
-            verdict + idle,
-        ]
+/// How a baseline compares with the plan.
+pub(crate) fn standing(plan: &Plan, baseline: &Baseline) -> String {
+    let ratio = baseline.step_seconds / plan.predicted.step_seconds;
+    let verdict = match baseline.fits {
+        false => "does not fit".to_owned(),
+        true if ratio.is_nan() || (ratio - 1.0).abs() < 0.005 => "as fast".to_owned(),
+        true => format!("{ratio:.2}x this plan's time"),
     };
-    let heading = ["Baselines", "step time", "peak memory"].map(str::to_owned).to_vec();
-    table(&[heading].into_iter().chain(plan.baselines.iter().map(row)).collect_vec())
+    let replicas = baseline.recipe.parse().map_or(1, |recipe: Recipe| recipe.dp.saturating_mul(recipe.fsdp));
+    let is_idle = plan.model.samples.is_some_and(|samples| samples < replicas);
+    verdict + if is_idle { " (more replicas than samples)" } else { "" }
+}
+
+fn baselines(plan: &Plan) -> String {
+    let line = |own: &Baseline| {
+        row([&format!("  {}", own.recipe), &seconds(own.step_seconds), &bytes(own.peak_bytes), &standing(plan, own)])
+    };
+    let heading = row(["Baselines", "step time", "peak memory"]);
+    table(&[heading].into_iter().chain(plan.baselines.iter().map(line)).collect_vec())
 }
 
 fn conflict(Conflict { kind, pins: [first, second], operators }: &Conflict) -> String {
@@ -175,7 +189,7 @@ fn conflict(Conflict { kind, pins: [first, second], operators }: &Conflict) -> S
     format!("The pins {first} and {second} conflict: {outcome}.")
 }
 
-fn notes(plan: &Plan) -> String {
+pub(crate) fn notes(plan: &Plan) -> String {
     let search = &plan.search;
     let gap = search.objective.saturating_sub(search.lower_bound) as f64 / search.lower_bound.max(1) as f64;
     let (how, within) = match search.method {
@@ -205,9 +219,14 @@ fn notes(plan: &Plan) -> String {
         Some(_) => format!("{searched}, and found nothing that simulates faster than this baseline.\n"),
         None => format!("{searched}; {quality}.\n"),
     };
-    text.extend(search.unsqueezed.iter().map(|own| {
- format!("To fit, it gathers more often or cuts otherwise within the recipe. With memory to spare it takes {} and needs {}.\n", seconds(own.step_seconds), bytes(own.peak_bytes))
-}));
+    if let Some(own) = &search.unsqueezed {
+        text += "To fit, it gathers more often or cuts otherwise within the recipe. ";
+        text += &format!(
+            "With memory to spare it takes {} and needs {}.\n",
+            seconds(own.step_seconds),
+            bytes(own.peak_bytes)
+        );
+    }
     text.extend(search.conflicts.iter().map(|own| plain(&conflict(own)) + "\n"));
     if !plan.without_rule.is_empty() {
         let lacking = plan.operators.iter().filter(|operator| plan.without_rule.contains(&operator.name));

@@ -43,14 +43,27 @@ pub fn days(days: f64) -> String {
     if days < 0.1 { format!("{days:.4}") } else { scaled(days, f64::INFINITY, &[""], f64::round) }
 }
 
+/// A share of nothing is none.
+pub fn percent(share: f64) -> String {
+    match if share.is_finite() { 100.0 * share } else { 0.0 } {
+        0.0 => "0%".to_owned(),
+        ..0.005 => "<0.01%".to_owned(),
+        own @ ..0.995 => format!("{own:.2}%"),
+        own @ ..99.95 => format!("{own:.1}%"),
+        own => format!("{own:.0}%"),
+    }
+}
+
+/// A change, with its sign.
+pub fn signed(change: f64, show: impl Fn(f64) -> String) -> String {
+    match change {
+        0.0 => "0".to_owned(),
+        _ => format!("{}{}", if change < 0.0 { "-" } else { "+" }, show(change.abs())),
+    }
+}
+
 /// `parameters 15.0 GiB, gradients 479 MiB, ...`, without the kinds that take nothing.
 pub fn memory_by_kind(memory: &Memory) -> String {
-    let kinds = [
-        ("parameters", memory.parameter_bytes),
-        ("gradients", memory.gradient_bytes),
-        ("optimizer", memory.optimizer_bytes),
-        ("activations", memory.activation_bytes),
-        ("transient", memory.transient_bytes),
-    ];
-    kinds.into_iter().filter(|&(_, own)| own > 0).map(|(kind, own)| format!("{kind} {}", bytes(own))).join(", ")
+    let kinds = Memory::KINDS.into_iter().zip(memory.by_kind());
+    kinds.filter(|&(_, own)| own > 0).map(|(kind, own)| format!("{kind} {}", bytes(own))).join(", ")
 }

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use shardwise::{Outcome, Verdict};
 
 use crate::units;
+use crate::words::counted;
 
 /// One fault tends to show in many plans.
 const SHOWN: usize = 3;
@@ -41,10 +42,6 @@ pub fn verdict(verdict: &Verdict) -> String {
         false => "\nFAILED: the cut model does not compute what the uncut one does.\n".to_owned(),
     });
     lines.join("\n")
-}
-
-fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 fn result(outcomes: &[Outcome]) -> String {

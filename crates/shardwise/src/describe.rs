@@ -5,13 +5,15 @@ use std::time::Instant;
 
 use index_vec::{IndexVec, index_vec};
 use itertools::Itertools;
+use shardwise_cost::trace::Trace;
 use shardwise_cost::{Machine, Shard};
 use shardwise_graph::{OperatorId, Source, TensorId};
-use shardwise_layout::{Axes, Collective, Cuts, Layout, Placement, Strategy};
+use shardwise_layout::{Axes, Collective, Cuts, Layout, Mesh, Placement, Strategy};
 use shardwise_spmd::{Action, Buffer, Content, Flow, Holding, Node, Phase, Program, Staging, Step, When};
 
+use crate::alternatives::Cutting;
 use crate::plan_file::{
-    FORMAT, ModelFacts, OperatorPlan, ParameterPlan, Pipeline, Prediction, SearchFacts, StageFigures, Transfer,
+    FORMAT, ModelFacts, OperatorPlan, Packed, ParameterPlan, Pipeline, Prediction, SearchFacts, StageFigures, Transfer,
     WholeRun,
 };
 use crate::run::record;
@@ -66,6 +68,8 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         holdings: record::holdings(flow, &chosen.sharding),
         bucket_bytes: chosen.overlap.bucket_bytes,
         window_bytes: chosen.overlap.window_bytes,
+        timeline: Some(Packed(Trace::of(program, flow, &machine))),
+        alternatives: None,
         search: SearchFacts {
             method: search.options.search,
             conflicts: match search.options.search {
@@ -148,11 +152,7 @@ fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
         let (own, refined) = (&flow.graph.operators[id], &flow.node(id).refined);
         let (strategy, chunk) =
             strategy.as_ref().map_or((&repeated, staging.chunk_of(id)), |(own, chunk)| (own, *chunk));
-        let cut = |&placement: &Placement| match placement {
-            Placement::Cut { part, .. } => Some(search.classes.label(flow, id, part.into())),
-            Placement::Partial => Some("partial sums".to_owned()),
-            Placement::Repeated => None,
-        };
+        let Cutting { strategy: counts, cuts } = cutting(search, id, strategy, mesh);
         let roots = own.inputs.iter().filter_map(|&input| flow.root_of(input)).map(|(root, _)| root);
         OperatorPlan {
             name: own.name.clone(),
@@ -161,8 +161,8 @@ fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
             stage: program.stage_of(chunk),
             chunk,
             recomputed: staging.recomputes(id),
-            strategy: Cuts::new(refined.cut_counts(strategy, mesh), own.op.takes_list()),
-            cuts: strategy.0.placements().iter().map(cut).collect(),
+            strategy: counts,
+            cuts,
             inputs: (refined.inputs.iter().enumerate())
                 .map(|(at, port)| port.shape.notation(&refined.input(at, strategy).value))
                 .collect(),
@@ -177,6 +177,20 @@ fn operators(search: &Search, chosen: &Candidate) -> Vec<OperatorPlan> {
         }
     };
     strategies.iter_enumerated().map(describe).collect()
+}
+
+pub(crate) fn cutting(search: &Search, operator: OperatorId, strategy: &Strategy, mesh: &Mesh) -> Cutting {
+    let flow = search.flow;
+    let cut = |&placement: &Placement| match placement {
+        Placement::Cut { part, .. } => Some(search.classes.label(flow, operator, part.into())),
+        Placement::Partial => Some("partial sums".to_owned()),
+        Placement::Repeated => None,
+    };
+    let counts = flow.node(operator).refined.cut_counts(strategy, mesh);
+    Cutting {
+        strategy: Cuts::new(counts, flow.graph.operators[operator].op.takes_list()),
+        cuts: strategy.0.placements().iter().map(cut).collect(),
+    }
 }
 
 fn parameter(flow: &Flow, staging: &Staging, tensor: TensorId, holding: &Holding) -> ParameterPlan {

@@ -10,6 +10,7 @@
 //! # Ok::<(), shardwise::Error>(())
 //! ```
 
+pub mod alternatives;
 pub mod calibrate;
 mod classes;
 mod describe;
@@ -37,10 +38,10 @@ mod verify;
 
 use std::time::Instant;
 
-pub use shardwise_cost::{Cluster, Memory, Stages, Timing, parse_bytes};
+pub use shardwise_cost::{Cluster, Memory, Schedule, Stages, Timing, parse_bytes};
 pub use shardwise_graph::{DType, Imbalance, Values};
 pub use shardwise_import::{Loss, Options as ModelOptions};
-pub use shardwise_layout::{Cuts, Mesh};
+pub use shardwise_layout::{Cuts, Layout, Mesh, Shape};
 use shardwise_spmd::Flow;
 pub use shardwise_spmd::tables::{Spread, TableOptimizer};
 pub use shardwise_spmd::{Job, Optimizer, Precision, Software};
@@ -49,10 +50,11 @@ pub use crate::error::{Error, Shortfall};
 pub use crate::export::Target;
 pub use crate::model::Model;
 pub use crate::options::{Method, Objective, Options, Progress};
+pub use crate::output::save;
 pub use crate::pin::{Pin, PinError};
 use crate::pinned::Pinned;
-use crate::plan_file::Baseline;
 pub use crate::plan_file::Plan;
+use crate::plan_file::{Baseline, Packed};
 pub use crate::recipe::{Recipe, RecipeError};
 pub use crate::recompute::Recompute;
 use crate::search::Search;
@@ -77,8 +79,13 @@ pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan,
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
     let ((placed, found), remarks) = options.install(|| Unplaced::new(&search)?.solve())??;
     let search = placed.as_ref().map(|flow| search.with_tables(flow)).unwrap_or(search);
-    shardwise_spmd::check(&found.chosen.program, search.flow)?;
-    let plan = remarks.added_to(describe::plan(model, &search, &found, start));
+    let described = || {
+        let checked = shardwise_spmd::check(&found.chosen.program, search.flow);
+        checked.map(|()| remarks.added_to(describe::plan(model, &search, &found, start)))
+    };
+    let (plan, alternatives) = options.install(|| rayon::join(described, || search.alternatives(&found.chosen)))?;
+    let mut plan = Plan { alternatives: alternatives.map(Packed), ..plan? };
+    plan.search.seconds = start.elapsed().as_secs_f64();
     problem_file::emit(&search, &found)?;
     Ok(plan)
 }

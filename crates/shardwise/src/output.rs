@@ -7,6 +7,11 @@ use atomic_write_file::AtomicWriteFile;
 
 use crate::Error;
 
+/// Writes the whole text or leaves `path` as it was.
+pub fn save(path: &Path, text: &str) -> Result<(), Error> {
+    stream(path, |file| file.write_all(text.as_bytes()))
+}
+
 /// Replaces a file in one step, or leaves it as it was. A link's target is replaced, not the link, and a pipe or a
 /// device such as `/dev/stdout` is written to.
 pub(crate) fn write(path: &Path, contents: impl FnOnce() -> io::Result<Vec<u8>>) -> Result<(), Error> {

@@ -17,6 +17,7 @@
 //! ```
 
 mod fit;
+mod forced;
 mod instance;
 mod min_plus;
 mod price;
@@ -27,9 +28,11 @@ mod relaxation;
 mod replay;
 mod search;
 mod solver;
+mod stored;
 mod tangle;
 
 pub use instance::{Instance, Malformed, Peak};
 pub use problem::{Choice, DomainId, Problem, TableId, Totals, VariableId};
 pub use search::{Best, Overfull, Stop, Watch};
 pub use solver::{Limits, Solution, Solver, Unsolved};
+pub use stored::Stored;

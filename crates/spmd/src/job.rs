@@ -1,9 +1,10 @@
 //! What one step does with a model.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_graph::DType;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Optimizer {
     #[default]
@@ -24,7 +25,7 @@ impl Optimizer {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Precision {
     /// Compute in bf16. Trained weights, their gradients and the optimizer's state stay in fp32.
@@ -43,7 +44,7 @@ impl Precision {
 }
 
 /// Whose kernels and overheads a prediction assumes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Software {
     #[default]
@@ -87,7 +88,8 @@ impl Software {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Job {
     /// The forward pass alone, in place of a training step.
     pub inference: bool,

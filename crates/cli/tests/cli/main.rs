@@ -8,10 +8,12 @@ mod op_families;
 mod oracle;
 mod pipelines;
 mod plan;
+mod plan_file;
 mod searches;
 mod solve;
 mod tables;
 mod verify;
+mod views;
 
 use std::path::Path;
 use std::process::Command;

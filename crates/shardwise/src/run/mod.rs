@@ -45,19 +45,8 @@ fn parse(text: &str, mesh: &Mesh) -> Result<(Shape, Layout), Error> {
 
 impl<'a> Rank<'a> {
     pub fn new(plan: &'a Plan, rank: u64, world_size: u64) -> Result<Self, Error> {
-        let mesh = Mesh::new(&*plan.mesh).map_err(|cause| Error::Options(cause.to_string()))?;
-        let (pipeline, stages) =
-            (&plan.pipeline, Stages { count: plan.pipeline.stages, axis: plan.pipeline.stage_axis });
-        let counts = [pipeline.stages, pipeline.interleave, pipeline.microbatches];
-        if counts.iter().any(|count| !(1..1 << 16).contains(count))
-            || (pipeline.stages == 1 && pipeline.interleave > 1)
-            || stages.axis > mesh.rank()
-            || pipeline.scattered_axes.iter().any(|&axis| axis >= mesh.rank())
-        {
-            return Err(Error::Options(format!(
-                "the plan's pipeline is not a valid one for the mesh {mesh}: plan again"
-            )));
-        }
+        let mesh = plan.stage_mesh().map_err(|cause| Error::Options(format!("the plan is not valid: {cause}")))?;
+        let stages = Stages { count: plan.pipeline.stages, axis: plan.pipeline.stage_axis };
         let devices = mesh.devices().saturating_mul(stages.count);
         if devices != world_size || rank >= world_size {
             return Err(Error::Options(format!(

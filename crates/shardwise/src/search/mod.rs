@@ -9,6 +9,7 @@ pub(crate) mod meshes;
 mod outlines;
 mod plain;
 mod propagate;
+mod record;
 mod recursive;
 mod round;
 mod setting;

@@ -94,7 +94,7 @@ impl<'a> Search<'a> {
         Search { sliced, microbatches, classes, segments, batching, blueprints: Default::default(), ..*self }
     }
 
-    fn with_microbatches<T>(&self, microbatches: u64, work: impl FnOnce(&Search) -> T) -> T {
+    pub(super) fn with_microbatches<T>(&self, microbatches: u64, work: impl FnOnce(&Search) -> T) -> T {
         match self.slice(microbatches) {
             Some(sliced) => work(&self.on(Some(&sliced), microbatches)),
             None => work(self),
@@ -162,7 +162,7 @@ impl<'a> Search<'a> {
         with_pins && self.options.search == Method::Propagate
     }
 
-    fn build(
+    pub(super) fn build(
         &self,
         mesh: &Mesh,
         pacing: Pacing,

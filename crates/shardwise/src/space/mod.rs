@@ -3,6 +3,7 @@
 mod blueprint;
 mod domain;
 mod limit;
+mod menus;
 mod narrowing;
 mod pacing;
 mod prices;

@@ -2,6 +2,7 @@
 
 use itertools::Itertools;
 use rustc_hash::FxHashMap;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_cost::{Cluster, Machine, Stages};
 use shardwise_layout::{Collective, Cuts, Mesh};
@@ -11,7 +12,8 @@ use shardwise_spmd::{Action, Flow, Phase, Step, check_blocks};
 use crate::plan_file::Transfer;
 use crate::{Error, Plan};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct TablesPlan {
     pub optimizer: TableOptimizer,
     /// The optimizer is fused only because nothing fits with dense updates.
@@ -25,7 +27,8 @@ pub struct TablesPlan {
     pub placed: Vec<TablePlan>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct TablePlan {
     pub name: String,
     pub rows: u64,

@@ -5,6 +5,7 @@ mod memory;
 mod models;
 mod pins;
 mod pipelines;
+mod questions;
 mod routed;
 mod run;
 mod searches;

@@ -172,3 +172,28 @@ fn a_lower_bound_needs_no_earlier_solve() {
         }
     }
 }
+
+#[test]
+fn a_stored_problem_with_rows_forced_gives_the_best_of_the_answers_that_have_them() {
+    for (case, mut rng) in cases(150).filter(|(case, _)| !case.all[0].0.is_empty()) {
+        let problem = shardwise_solver::Stored::new(&case.problem).problem(u32::MAX).unwrap();
+        let choices = problem.choices().collect_vec();
+        let (near, rows) = (&case.all.choose(&mut rng).unwrap().0, rng.random::<u32>());
+        let allows = |row: u32| rows >> row & 1 == 1;
+        let forced = [(); 2].map(|()| rng.random_range(0..choices.len())).into_iter().dedup().collect_vec();
+        let all = case.all.iter().filter(|own| forced.iter().all(|&at| allows(choices[at][own.0[at]].row)));
+
+        for limits in [Limits::NONE, Limits { cutoff: u64::MAX, ..case.random_limits(&mut rng) }] {
+            let within = all.clone().filter(|own| own.1.bytes <= limits.bytes && own.1.scratch <= limits.scratch);
+            let optimum = within.clone().map(|own| own.1.cost).min();
+            let Ok(solution) = problem.solve_forced(&forced, &allows, near, limits) else {
+                assert_eq!(optimum, None);
+                continue;
+            };
+            let totals = within.clone().find(|own| own.0 == solution.choices).expect("it has the rows, and fits").1;
+            assert_eq!((solution.cost, solution.bytes), (totals.cost, totals.bytes));
+            assert!(Some(solution.lower_bound) <= optimum);
+            assert!(limits != Limits::NONE || Some(solution.cost) == optimum);
+        }
+    }
+}

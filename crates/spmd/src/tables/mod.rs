@@ -11,6 +11,7 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_graph::{DType, FactorKind, Graph, OperatorId, TensorId};
 use shardwise_layout::{Layout, Mesh, PartId, Strategy};
@@ -20,7 +21,7 @@ pub use self::load::{Demand, Load};
 use crate::{Element, Flow, Job, Node, Role};
 
 /// How tables are trained.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum TableOptimizer {
     /// Like any other parameter: the gradient is as large as the table, and the job's optimizer updates every row.
@@ -53,7 +54,7 @@ pub struct Statistics {
     pub fields: Vec<u64>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Spread {
     #[default]
@@ -66,7 +67,8 @@ pub enum Spread {
 }
 
 /// What one device holds of a table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Block {
     pub device: u64,
     pub rows: Range<u64>,
@@ -83,7 +85,7 @@ impl Block {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Placing {
     pub placement: Spread,
     /// In the table's order, each on a device of its own. A table that is repeated lists none.

@@ -1,18 +1,28 @@
 //! A plan as users keep it. `docs/plan-file.md` describes each field.
 
+mod check;
+mod packed;
+mod text;
+
 use std::collections::BTreeMap;
-use std::path::Path;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+pub use shardwise_cost::trace;
 
+pub use self::packed::Packed;
+pub use crate::alternatives::Alternatives;
 pub use crate::tables::record::{TablePlan, TablesPlan};
-use crate::{Cluster, Cuts, Error, Job, Memory, Method, Objective};
+use crate::{Cluster, Cuts, Job, Memory, Method, Objective};
 
 /// The version of the format that this release writes.
 pub const FORMAT: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// How a model is cut over a cluster. Times are in seconds and sizes in bytes, for one device.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Plan {
+    #[schemars(extend("const" = FORMAT))]
     pub format: u32,
     pub model: ModelFacts,
     pub cluster: Cluster,
@@ -48,9 +58,18 @@ pub struct Plan {
     pub bucket_bytes: u64,
     /// Gathers start this far ahead of their use.
     pub window_bytes: u64,
+    /// The step as it was simulated, for `report` and `explain`. It is packed: JSON, compressed by zlib, in base64.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub timeline: Option<Packed<trace::Trace>>,
+    /// The problem that the plan was chosen from, which they solve again. It is packed in the same way.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub alternatives: Option<Packed<Alternatives>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Pipeline {
     pub stages: u64,
     /// The chunks of each stage. With 1 the schedule is 1F1B, and with more it is interleaved 1F1B.
@@ -70,7 +89,8 @@ impl Default for Pipeline {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct ModelFacts {
     pub name: String,
     pub sizes: BTreeMap<String, u64>,
@@ -87,7 +107,8 @@ pub struct ModelFacts {
     pub capture: Option<serde_json::Value>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Prediction {
     pub step_seconds: f64,
     pub compute_seconds: f64,
@@ -118,7 +139,8 @@ pub struct Prediction {
 }
 
 /// Steps alone, with no time for checkpoints, evaluation or failures.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct WholeRun {
     pub tokens: f64,
     pub days: f64,
@@ -127,7 +149,8 @@ pub struct WholeRun {
     pub cost: Option<f64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct StageFigures {
     /// The step less this stage's bubble.
     pub busy_seconds: f64,
@@ -135,13 +158,15 @@ pub struct StageFigures {
 }
 
 /// How well the step times of published runs of this kind are predicted.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Validation {
     pub runs: u64,
     pub mean_error: f64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct SearchFacts {
     #[serde(default)]
     pub method: Method,
@@ -164,7 +189,8 @@ pub struct SearchFacts {
 }
 
 /// Two pins that contradict each other.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Conflict {
     pub kind: ConflictKind,
     /// In the order in which they were given.
@@ -172,7 +198,7 @@ pub struct Conflict {
     pub operators: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum ConflictKind {
     /// Both match the operators, and the second holds.
@@ -181,7 +207,8 @@ pub enum ConflictKind {
     Redistributed,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Baseline {
     pub recipe: String,
     pub fits: bool,
@@ -189,7 +216,8 @@ pub struct Baseline {
     pub peak_bytes: u64,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct OperatorPlan {
     pub name: String,
     pub kind: String,
@@ -213,7 +241,8 @@ pub struct OperatorPlan {
     pub forward_flops: u128,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct ParameterPlan {
     pub name: String,
     pub elements: u64,
@@ -231,7 +260,8 @@ pub struct ParameterPlan {
     pub released_axes: Vec<usize>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct InputPlan {
     pub name: String,
     pub shape: Vec<u64>,
@@ -241,7 +271,8 @@ pub struct InputPlan {
 }
 
 /// The layouts of the one copy of a tensor that its consumers read.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct HoldingPlan {
     pub used: String,
     pub gradient: String,
@@ -252,7 +283,8 @@ pub struct HoldingPlan {
 }
 
 /// One hop of a route, a send to another stage, or an operator's exchange of statistics or of a halo, which has no layouts.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Transfer {
     pub tensor: String,
     pub gradient: bool,
@@ -277,35 +309,4 @@ fn first_stage() -> Vec<u32> {
 
 fn once() -> u64 {
     1
-}
-
-impl Plan {
-    pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let text = std::fs::read_to_string(path).map_err(|cause| format!("cannot read the plan: {cause}"));
-        text.and_then(|text| Self::from_json(&text)).map_err(|cause| Error::PlanFile { path: path.to_owned(), cause })
-    }
-
-    pub fn from_json(text: &str) -> Result<Self, String> {
-        #[derive(Deserialize)]
-        struct Header {
-            format: u32,
-        }
-        let malformed = |cause| format!("this is not a plan file: {cause}");
-        match serde_json::from_str(text).map_err(malformed)? {
-            Header { format: FORMAT } => serde_json::from_str(text).map_err(malformed),
-            Header { format } => Err(format!(
-                "the plan has format {format}, and this release reads format {FORMAT}: upgrade Shardwise, or plan again"
-            )),
-        }
-    }
-
-    pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("a plan is plain data") + "\n"
-    }
-
-    /// Writes the whole file or leaves `path` as it was.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        crate::output::write(path.as_ref(), || Ok(self.to_json().into_bytes()))
-    }
 }
