@@ -62,8 +62,7 @@ def launcher():
 def _prepare():
     torch.set_num_threads(1)
     # gloo's network thread spins while another holds its lock, so it must not preempt that one.
-    if sys.platform == "linux":
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _export_in_turn(lock):

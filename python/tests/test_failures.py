@@ -63,6 +63,9 @@ def as_script(work, *arguments):
         status = RAISED
     except (RuntimeError, dcp.CheckpointException):
         status = NOTICED
+    # After Python's own ending, onnxruntime would wait for a thread that the fork does not have.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
     ctypes.pythonapi.Py_Exit(status)
 
 
