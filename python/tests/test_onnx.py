@@ -70,7 +70,7 @@ def test_the_kernels_pass_onnxs_node_tests(tmp_path):
             results["passed" if passes else "wrong"].append(case.name)
     assert results["wrong"] == []
     counts = f"{len(results['passed']):,} pass and {len(results['refused']):,} are refused"
-    assert counts in " ".join((ROOT / "docs/verify.md").read_text().split()), f"docs/verify.md should say: {counts}"
+    assert counts in " ".join((ROOT / "docs/architecture.md").read_text().split()), f"the manual should say: {counts}"
 
 
 @pytest.mark.parametrize("model", sorted((ROOT / "testdata/models/tiny").glob("*.onnx")), ids=lambda path: path.stem)

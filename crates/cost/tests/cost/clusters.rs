@@ -89,7 +89,8 @@ fn other_links_do_not_inherit_the_switch_s_all_reduce() {
 #[test]
 fn the_examples_in_the_docs_load() {
     let page = include_str!("../../../../docs/clusters.md");
-    let examples = page.split("```toml").skip(1).map(|rest| from_text(rest.split("```").next().unwrap()).unwrap());
+    let blocks = page.split("```toml").skip(1).map(|rest| rest.split_once('\n').unwrap().1);
+    let examples = blocks.map(|rest| from_text(rest.split("```").next().unwrap()).unwrap());
     let sizes: Vec<Vec<u64>> =
         examples.map(|cluster| cluster.levels.iter().map(|level| level.size).collect()).collect();
     assert_eq!(sizes, [vec![8, 6], vec![4, 8, 3]]);
