@@ -23,7 +23,8 @@ from shardwise.errors import CaptureError, ShardwiseError
 # The most elements of a constant that the importer folds.
 _LITERAL = 1024
 _PREFIX = "module."
-_OWN = ("aten", "prim", "prims", "higher_order")
+# The cache's key has the versions of the packages that define these operators.
+_OWN = ("aten", "prim", "prims", "higher_order", "transformers")
 
 
 @dataclass
