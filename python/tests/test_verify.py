@@ -35,6 +35,16 @@ def test_kernels_give_pytorchs_outputs_and_gradients(family):
     assert verdict.largest_error < 1e-4
 
 
+def test_ties_and_constants_have_pytorchs_gradients():
+    def steps(x):
+        """Its values are 0 and 1, and it has a gradient."""
+        return (x > 1) + (x - x.detach())
+
+    functions = [lambda x, *_: (steps(x).std(0), steps(x).clamp(steps(x[0]), steps(x[1]) + 2))]
+    functions.append(lambda x, *_: steps(x).flatten().sort(stable=True, descending=True))
+    assert shardwise.verify(Trained(functions), torch.zeros(4, 6), cluster="cpu:4").largest_error < 1e-5
+
+
 @torch.library.custom_op("tests::gated", mutates_args=())
 def gated(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     return (x @ weight).tanh()

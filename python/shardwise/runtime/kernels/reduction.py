@@ -79,7 +79,11 @@ def reduce(call: Call) -> Kernel:
 
 @kernel("TopK")
 def top_k(call: Call) -> Kernel:
-    return Kernel(lambda x: x.topk(call["k"], call["dimension"], call["largest"]))
+    at = call["dimension"]
+    if call["k"] == call.inputs[0].shape[at]:
+        # This is how a sort is imported, and `topk` would not keep equal values in their order.
+        return Kernel(lambda x: x.sort(stable=True, dim=at, descending=call["largest"]))
+    return Kernel(lambda x: x.topk(call["k"], at, call["largest"]))
 
 
 @kernel("CumSum")

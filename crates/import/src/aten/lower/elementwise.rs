@@ -156,11 +156,10 @@ fn clamp(call: &mut Call) -> Outcome {
         return call.on_x(Unary::Clip { min, max });
     }
     let mut x = call.operand(0)?;
-    for (name, is_beyond) in [("min", Binary::Less), ("max", Binary::Greater)] {
+    for (name, limit) in [("min", Binary::Max), ("max", Binary::Min)] {
         let Some(bound) = call.optional(name) else { continue };
         let bound = call.builder.cast(bound, call.dtype())?;
-        let is_beyond = call.op(is_beyond, &[x, bound])?;
-        x = call.op(Where, &[is_beyond, bound, x])?;
+        x = call.op(limit, &[x, bound])?;
     }
     Ok(x)
 }

@@ -2,7 +2,7 @@
 
 use shardwise_graph::{
     DType, TensorId,
-    ops::{Binary, CumSum, Fill, GatherElements, Reduction, TopK, Unary},
+    ops::{Binary, CumSum, Fill, GatherElements, Reduction, TopK},
 };
 
 use super::elementwise::promoted;
@@ -26,7 +26,7 @@ pub fn find(kind: &str) -> Option<fn(&mut Call) -> Outputs> {
         "argmax" => |call| Ok(vec![over_dimensions(call, ArgMax { last: false }, call.x()?)?]),
         "argmin" => |call| Ok(vec![over_dimensions(call, ArgMin { last: false }, call.x()?)?]),
         "var" => |call| Ok(vec![variance(call)?]),
-        "std" => |call| variance(call).and_then(|variance| Ok(vec![call.op(Unary::Sqrt, &[variance])?])),
+        "std" => |call| Ok(vec![deviation(call)?]),
         "linalg_vector_norm" | "norm" => |call| match call.number("ord", call.number("p", 2.0)?)? {
             1.0 => reduce(call, L1),
             2.0 => reduce(call, L2),
@@ -80,16 +80,28 @@ fn extreme(call: &mut Call, of_two: Binary, of_all: Reduction, place: Reduction)
     Ok(vec![call.builder.reshape(values, &*shape)?, call.builder.reshape(places, shape)?])
 }
 
-fn variance(call: &mut Call) -> Outcome {
+/// The input less its mean, how many values that is of, and the degrees of freedom that are left.
+fn centred(call: &mut Call) -> Outcome<(TensorId, f64, f64)> {
     let (x, dimensions, shape) = (call.x()?, dimensions(call)?, call.shape()?);
     let correction = call.number("correction", call.int("unbiased", 1) as f64)?;
     let count = dimensions.iter().map(|&at| shape[at] as f64).product::<f64>();
     only_if(count >= correction)?;
     let mean = call.reduce(Reduction::Mean, x, &dimensions, true)?;
-    let centred = call.op(Binary::Sub, &[x, mean])?;
+    Ok((call.op(Binary::Sub, &[x, mean])?, count, count - correction))
+}
+
+fn variance(call: &mut Call) -> Outcome {
+    let (centred, count, freedom) = centred(call)?;
     let squares = call.with_number(Binary::Pow, centred, 2.0)?;
     let biased = over_dimensions(call, Reduction::Mean, squares)?;
-    call.with_number(Binary::Mul, biased, count / (count - correction))
+    call.with_number(Binary::Mul, biased, count / freedom)
+}
+
+/// Of equal values its gradient is 0, as a norm's is. That of the variance's root would be NaN.
+fn deviation(call: &mut Call) -> Outcome {
+    let (centred, _, freedom) = centred(call)?;
+    let norm = over_dimensions(call, Reduction::L2, centred)?;
+    call.with_number(Binary::Div, norm, freedom.sqrt())
 }
 
 fn top(call: &mut Call, largest: bool) -> Outputs {
