@@ -1,7 +1,8 @@
 //! Tensors, operators and their sharding rules.
 //!
 //! A [`Graph`] is a model's forward pass with every size known. Each operator has one [`Rule`], from which its
-//! strategies, collectives, FLOPs and backward pass all follow, so nothing outside this crate names an operator.
+//! strategies, collectives, FLOPs and backward pass all follow, so no search, cost or layout code names an
+//! operator.
 
 mod builder;
 mod display;

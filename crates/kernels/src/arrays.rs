@@ -10,17 +10,6 @@ use crate::number::Number;
 
 pub(crate) type Floats = ArrayD<f64>;
 
-/// Evaluates an expression on the array inside [`Values`] of either sort, and wraps the array that it gives.
-macro_rules! each {
-    ($values:expr, |$array:ident| $body:expr) => {
-        match $values {
-            shardwise_graph::Values::Float($array) => $crate::number::Number::values($body),
-            shardwise_graph::Values::Int($array) => $crate::number::Number::values($body),
-        }
-    };
-}
-pub(crate) use each;
-
 pub(crate) fn array<T>(shape: &[usize], elements: Vec<T>) -> ArrayD<T> {
     ArrayD::from_shape_vec(shape, elements).expect("a kernel makes one element for each place")
 }

@@ -2,9 +2,9 @@
 
 use itertools::izip;
 use ndarray::ArrayD;
-use shardwise_graph::Values;
+use shardwise_graph::{Values, map_values};
 
-use crate::arrays::{Floats, array, each, flat, product, strides};
+use crate::arrays::{Floats, array, flat, product, strides};
 use crate::call::{Backward, Call, Gradients, Kernel, Outcome};
 use crate::number::Number;
 
@@ -96,7 +96,7 @@ pub(crate) trait Picking {
 impl<P: Picking> Kernel for P {
     fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
         let picks = self.picks(call)?;
-        Ok(vec![each!(call.inputs[0], |source| picks.gather(source, self.outside()))])
+        Ok(vec![map_values!(call.inputs[0], |source| picks.gather(source, self.outside()))])
     }
 
     fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {

@@ -2,10 +2,10 @@
 
 use itertools::{Itertools, izip};
 use ndarray::{ArrayD, Axis};
-use shardwise_graph::Values;
 use shardwise_graph::ops::{Concat, Expand, Pad, PadMode, Reshape, Roll, Slice, Split, Tile, Transpose};
+use shardwise_graph::{Values, map_values};
 
-use crate::arrays::{each, reshaped, stretched, strides};
+use crate::arrays::{reshaped, stretched, strides};
 use crate::call::{Backward, Call, Gradients, Kernel, Outcome, one};
 use crate::number::Number;
 use crate::picks::{Picking, Picks};
@@ -28,7 +28,7 @@ pub(crate) fn reflected(index: i64, size: i64, repeats_ends: bool) -> i64 {
 
 impl Kernel for Reshape {
     fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
-        Ok(vec![each!(call.inputs[0], |x| reshaped(x, &call.output_shape()))])
+        Ok(vec![map_values!(call.inputs[0], |x| reshaped(x, &call.output_shape()))])
     }
 
     fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {
@@ -38,7 +38,7 @@ impl Kernel for Reshape {
 
 impl Kernel for Expand {
     fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
-        Ok(vec![each!(call.inputs[0], |x| stretched(x, &call.output_shape()).to_owned())])
+        Ok(vec![map_values!(call.inputs[0], |x| stretched(x, &call.output_shape()).to_owned())])
     }
 
     fn backward(&self, _: &Call, backward: &Backward) -> Outcome<Gradients> {
@@ -131,7 +131,7 @@ impl Kernel for Split {
     fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
         let sizes = call.shard.outputs.iter().map(|piece| piece.shape()[self.dimension]);
         let pieces = pieces(call.shape(0), self.dimension, sizes);
-        Ok(pieces.map(|piece| each!(call.inputs[0], |x| piece.gather(x, 0.0))).collect())
+        Ok(pieces.map(|piece| map_values!(call.inputs[0], |x| piece.gather(x, 0.0))).collect())
     }
 
     fn backward(&self, _: &Call, backward: &Backward) -> Outcome<Gradients> {

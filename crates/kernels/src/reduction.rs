@@ -4,11 +4,9 @@ use itertools::{Itertools, izip};
 use ndarray::{ArrayD, Axis, Slice};
 use shardwise_graph::Combine::{self, Max, Min, Product, Sum};
 use shardwise_graph::ops::{CumSum, Reduce, Reduction, TopK};
-use shardwise_graph::{DType, Values};
+use shardwise_graph::{DType, Values, map_values};
 
-use crate::arrays::{
-    Floats, along, array, converted, each, fold, fold_as, reshaped, stretched, sum, swapped, zip, zip3,
-};
+use crate::arrays::{Floats, along, array, converted, fold, fold_as, reshaped, stretched, sum, swapped, zip, zip3};
 use crate::call::{Backward, Call, Gradients, Kernel, Outcome, join};
 use crate::number::{Number, indicator, ratio, sign};
 use crate::picks::Picks;
@@ -68,7 +66,7 @@ impl Kernel for Reduce {
             Values::Float(x) => reduce(self, call, x),
             Values::Int(x) => reduce(self, call, x),
         };
-        Ok(vec![each!(reduced?, |y| reshaped(&y, &call.output_shape()))])
+        Ok(vec![map_values!(reduced?, |y| reshaped(&y, &call.output_shape()))])
     }
 
     fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {
@@ -182,7 +180,7 @@ fn running_sums<T: Number>(
 
 impl Kernel for CumSum {
     fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
-        Ok(vec![each!(call.inputs[0], |x| running_sums(*self, call, x, |how, share| call.round(how, share))?)])
+        Ok(vec![map_values!(call.inputs[0], |x| running_sums(*self, call, x, |how, share| call.round(how, share))?)])
     }
 
     fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {

@@ -5,9 +5,9 @@ use std::ops::Range;
 use itertools::Itertools;
 use ndarray::ArrayD;
 use shardwise_graph::ops::{GatherElements, GatherNd, ScatterElements, ScatterNd, Segment, SegmentReduction, Update};
-use shardwise_graph::{Combine, Values};
+use shardwise_graph::{Combine, Values, map_values};
 
-use crate::arrays::{Floats, array, each, product, zip, zip3};
+use crate::arrays::{Floats, array, product, zip, zip3};
 use crate::call::{Backward, Call, Gradients, Kernel, Outcome};
 use crate::number::{Number, indicator, ratio};
 use crate::picks::{Picking, Picks, outer_sum, steps};
@@ -117,7 +117,7 @@ macro_rules! scatter_kernels {
     ($($op:ty: $scatter:ident),*) => {$(
         impl Kernel for $op {
             fn forward(&self, call: &Call) -> Outcome<Vec<Values>> {
-                Ok(vec![each!(call.inputs[0], |data| $scatter(self, call)?.updated(data)?)])
+                Ok(vec![map_values!(call.inputs[0], |data| $scatter(self, call)?.updated(data)?)])
             }
 
             fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {
@@ -150,7 +150,7 @@ impl Kernel for Segment {
             SegmentReduction::Min => Combine::Min,
             SegmentReduction::Max => Combine::Max,
         };
-        Ok(vec![each!(call.inputs[0], |data| segments(how, call, data)?)])
+        Ok(vec![map_values!(call.inputs[0], |data| segments(how, call, data)?)])
     }
 
     fn backward(&self, call: &Call, backward: &Backward) -> Outcome<Gradients> {

@@ -4,10 +4,10 @@ use std::cell::Cell;
 
 use itertools::{Itertools, izip};
 use ndarray::{ArrayD, Axis};
-use shardwise_graph::{Combine, DType, Op, Operand, Rule, TensorType, Values};
+use shardwise_graph::{Combine, DType, Op, Operand, Rule, TensorType, Values, map_values};
 
 use crate::KernelError;
-use crate::arrays::{Floats, each, sum_to, to_floats};
+use crate::arrays::{Floats, sum_to, to_floats};
 use crate::call::{Backward, Call, Outcome, Stop, kernel};
 use crate::number::conform;
 
@@ -106,7 +106,7 @@ impl Region {
     /// Its part of the whole tensor.
     pub fn cut(&self, whole: &Values) -> Values {
         let cuts = self.0.iter().enumerate().filter(|(_, span)| span.indices.len() < span.size);
-        each!(whole, |array| cuts.fold(array.clone(), |array, (at, span)| array.select(Axis(at), &span.indices)))
+        map_values!(whole, |array| cuts.fold(array.clone(), |array, (at, span)| array.select(Axis(at), &span.indices)))
     }
 }
 

@@ -168,7 +168,7 @@ impl Tensors {
     fn part(&self, operator: &Operator, site: &Site, shape: &Shape, (start, end): (u64, u64)) -> Option<PartId> {
         let wanted = [site.outer * start, site.outer * end];
         let within = self.at(operator, site).0.windows(2).position(|pair| pair == wanted)?;
-        Some((shape.parts.partition_point(|part| part.dimension < site.dimension) + within) as PartId)
+        Some(shape.parts_of(site.dimension).start + within as PartId)
     }
 
     fn refine(&self, operator: &Operator, rule: &Rule, cuttable: &[Sites], shapes: &[&Shape]) -> RefinedRule {
@@ -182,9 +182,11 @@ impl Tensors {
             for (&start, &end) in self.of_factor(operator, own).0.iter().tuple_windows() {
                 let part =
                     |site: &Site| Some((site.operand, self.part(operator, site, shapes[site.operand], (start, end))?));
-                let under_window = rule.reaches.iter().filter(|reach| reach.output == own.factor).map(|reach| {
-                    Some((0, shapes[0].part_ids().find(|&part| shapes[0].part(part).dimension == reach.dimension)?))
-                });
+                let under_window = rule
+                    .reaches
+                    .iter()
+                    .filter(|reach| reach.output == own.factor)
+                    .map(|reach| Some((0, shapes[0].parts_of(reach.dimension).next()?)));
                 let parts: Option<Vec<_>> = own.sites.iter().map(part).chain(under_window).collect();
                 let may_cut = start == 1 || !rule.unbroken.contains(&own.factor);
                 let parts = parts.filter(|_| may_cut && PartId::try_from(factors.len()).is_ok());

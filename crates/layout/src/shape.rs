@@ -103,7 +103,7 @@ impl Shape {
         for dimension in 0..self.rank {
             text += if dimension == 0 { "" } else { ", " };
             let mut separator = "";
-            for part in self.part_ids().filter(|&part| self.part(part).dimension == dimension) {
+            for part in self.parts_of(dimension) {
                 let _ = write!(text, "{}{}", std::mem::replace(&mut separator, "*"), self.part(part).size);
                 layout.axes_on(part).iter().for_each(|axis| _ = write!(text, "@{axis}"));
             }
@@ -153,24 +153,38 @@ impl Shape {
         (self.parts_of(self.part(part).dimension).start..part).map(|earlier| self.part(earlier).size).product()
     }
 
-    /// Cuts `layout` further along `axes`, so as to leave the smallest shard that can be stored: on one part, or else
-    /// on a part for each axis. A scalar stays as it is.
+    /// Cuts a parameter's `layout` further along `axes`, so as to leave the smallest shard that can be stored.
     pub fn spread(&self, layout: &Layout, axes: Axes, mesh: &Mesh) -> Layout {
+        self.spread_by(layout, axes, mesh, &|own| (!self.can_be_stored(own, mesh), self.largest_shard(own, mesh)))
+    }
+
+    /// The same for a tensor that only a program holds, in any layout. Of equal shards it takes one that can be stored.
+    pub fn spread_freely(&self, layout: &Layout, axes: Axes, mesh: &Mesh) -> Layout {
+        self.spread_by(layout, axes, mesh, &|own| (self.largest_shard(own, mesh), !self.can_be_stored(own, mesh)))
+    }
+
+    /// The cuts with the least `rating`: on one part, or else on a part for each axis. A scalar stays as it is.
+    fn spread_by<R: Ord>(&self, layout: &Layout, axes: Axes, mesh: &Mesh, rating: &impl Fn(&Layout) -> R) -> Layout {
         if axes.is_empty() {
             return layout.clone();
         }
-        let rating = |own: &Layout| {
-            let is_block = (0..self.rank).all(|dimension| self.is_one_stretch(own, dimension, mesh));
-            (!self.can_be_stored(own, mesh), self.largest_shard(own, mesh), !is_block)
-        };
+        let is_block = |own: &Layout| (0..self.rank).all(|dimension| self.is_one_stretch(own, dimension, mesh));
         let on_one_part = self.part_ids().map(|part| layout.clone().cut(part, axes.iter()));
-        let best = on_one_part.chain([layout.clone()]).min_by_key(rating).expect("the layout itself is one");
+        // Nothing beats an even block, and mostly there is one.
+        let even = self.largest_shard(layout, mesh) / mesh.group_size(axes);
+        let is_ideal =
+            |own: &Layout| self.largest_shard(own, mesh) == even && is_block(own) && self.can_be_stored(own, mesh);
+        if let Some(ideal) = on_one_part.clone().find(is_ideal) {
+            return ideal;
+        }
+        let best = on_one_part.chain([layout.clone()]).min_by_key(|own| (rating(own), !is_block(own)));
+        let best = best.expect("the layout itself is one");
         let is_even =
             self.largest_shard(&best, mesh).saturating_mul(mesh.group_size(axes)) == self.largest_shard(layout, mesh);
         if is_even || axes.len() == 1 {
             return best;
         }
-        let by_axis = axes.iter().fold(layout.clone(), |own, axis| self.spread(&own, Axes::of(axis), mesh));
+        let by_axis = axes.iter().fold(layout.clone(), |own, axis| self.spread_by(&own, Axes::of(axis), mesh, rating));
         std::cmp::min_by_key(best, by_axis, |own| self.largest_shard(own, mesh))
     }
 

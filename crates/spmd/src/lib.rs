@@ -10,6 +10,7 @@ mod interpret;
 mod job;
 mod lower;
 mod node;
+mod precision;
 mod program;
 mod random;
 mod sharding;

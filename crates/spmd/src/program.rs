@@ -186,6 +186,7 @@ impl Step {
         let is_forward = matches!(self.action, Action::Halo { pass: Pass::Forward, .. });
         Strategy(program.buffers[if is_forward { self.outputs[0] } else { self.inputs[0] }].layout.clone())
     }
+
     pub(crate) fn describe(&self, program: &Program, graph: &Graph) -> String {
         let action = match &self.action {
             Action::Call(call) => {

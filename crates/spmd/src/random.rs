@@ -23,7 +23,7 @@ pub fn random_sharding(
     let holdings = index_vec![None; flow.roots.len()];
     let mut sharding = Sharding { mesh: mesh.clone(), strategies, holdings, staging: Staging::default() };
     for (tensor, root) in flow.roots.iter_enumerated() {
-        if let Some(root) = root.as_ref().filter(|root| root.is_output || !root.uses.is_empty()) {
+        if let Some(root) = root.as_ref().filter(|root| root.is_used()) {
             sharding.holdings[tensor] = Some(holding(flow, &sharding, tensor, root, rng));
         }
     }

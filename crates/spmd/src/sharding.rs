@@ -42,6 +42,11 @@ impl Holding {
         Self { used, storage: Storage { state: rest.clone(), rest, whole_gradient: false } }
     }
 
+    /// Always in this layout, and so is its gradient.
+    pub fn fixed(layout: Layout) -> Self {
+        Self::plain(Layouts { value: layout.clone(), gradient: layout })
+    }
+
     pub fn renumber(&self, part_of: impl Fn(PartId) -> PartId) -> Self {
         let Storage { rest, state, whole_gradient } = &self.storage;
         let storage =

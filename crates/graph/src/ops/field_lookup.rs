@@ -3,10 +3,11 @@
 use serde::Serialize;
 
 use super::check::{self, ensure, exactly};
+use super::lookup::look_up;
 use super::{Family, Gather, Inferred};
 use crate::FactorKind::{Parallel, Whole};
 use crate::builder::nested;
-use crate::{Kept, Rule, TensorType};
+use crate::{Rule, TensorType};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 pub struct Field {
@@ -56,9 +57,6 @@ impl Family for FieldLookup {
         let mut indices = rule.dimensions("indices", outer, Parallel);
         indices.push(nested(&fields, &rule.dimension("indices of a field", last / count, Whole)));
         let [table, output] = [&rows, &indices].map(|middle| [&before[..], middle, &columns].concat());
-        rule.input(&table).sparse = true;
-        rule.input(&indices);
-        rule.output(&output);
-        rule.keep(Kept::Input(1), &[0]);
+        look_up(rule, &table, &indices, &output);
     }
 }

@@ -64,7 +64,7 @@ pub struct EmbeddingBag {
 }
 
 /// The operands of a lookup that keeps its indices.
-fn look_up(rule: &mut Rule, table: &[Dimension], indices: &[Dimension], output: &[Dimension]) {
+pub(super) fn look_up(rule: &mut Rule, table: &[Dimension], indices: &[Dimension], output: &[Dimension]) {
     rule.input(table).sparse = true;
     rule.input(indices);
     rule.output(output);
@@ -226,13 +226,14 @@ impl Family for EmbeddingBag {
         // With offsets a bag may lie anywhere, so a device reads all the indices and pools only its own bags.
         let indices = [&bags[..last], &rule.dimensions("bag entries", &inputs[1].shape[last..], Whole)].concat();
         let output = [bags, vec![columns.clone()]].concat();
-        look_up(rule, &[rows, columns], &indices, &output);
+        rule.input(&[rows, columns]).sparse = true;
+        rule.input(&indices);
+        rule.output(&output);
         let weights = self.weights_input();
         if self.bags != Bags::Fixed {
             let offsets = rule.dimensions("offsets", &inputs[2].shape, Whole);
             rule.input(&offsets);
         }
-        rule.keeps.clear();
         (1..weights).for_each(|input| rule.keep(Kept::Input(input), &[0, weights]));
         if inputs.len() > weights {
             rule.input(&indices);

@@ -87,3 +87,12 @@ fn a_route_between_cut_layouts_never_holds_the_whole_tensor() {
     let held = route.iter().map(|hop| (hop.kind.name(), shape.largest_shard(&hop.to, &mesh))).collect_vec();
     assert_eq!(held, [("all_to_all", 512), ("all_to_all", 512)]);
 }
+
+/// DTensor cuts no dimension of several parts unevenly.
+#[test]
+fn an_activation_is_spread_where_a_parameter_could_not_be_stored() {
+    let (shape, mesh) = (Shape::split([[3, 7]]), Mesh::new([4]).unwrap());
+    let spread =
+        [Shape::spread, Shape::spread_freely].map(|it| it(&shape, &Layout::repeated(&mesh), mesh.axes(), &mesh));
+    assert_eq!(spread.map(|layout| shape.notation(&layout)), ["[3*7]", "[3*7@0]"]);
+}

@@ -49,12 +49,11 @@ pub(super) fn only(graph: &Graph, inputs: usize) -> Result<(Op, Node, Vec<Tensor
     let shown = |&made: &TensorId| graph.outputs.iter().copied().find(|&own| root(own) == Some(made)).unwrap_or(made);
     let outputs = operator.outputs.iter().map(shown).collect_vec();
     for (index, &output) in outputs.iter().enumerate() {
-        let (made, parts) = flow.root_of(output).expect("outputs are roots or their views");
+        let (made, _) = flow.root_of(output).expect("outputs are roots or their views");
         if made != output {
             let port = &refined.outputs[index].clone();
-            let part_of = |part| parts.iter().position(|&own| own == part).expect("a view has every part") as PartId;
             (refined.outputs[index], refined.rule.outputs[index].dimensions) =
-                viewed(&mut refined, port, &flow.shapes[output], part_of);
+                viewed(&mut refined, port, &flow.shapes[output], |part| flow.part_in_view(output, part));
         }
     }
     let factors = refined.rule.factors.len();

@@ -198,8 +198,7 @@ impl Operator {
         let mut layout = made.summed();
         for (axis, role) in draft.roles() {
             let Some(&(_, dimension)) = role.afterwards.iter().find(|&&(own, _)| own == output) else { continue };
-            let parts = shape.part_ids().filter(|&part| shape.part(part).dimension == dimension);
-            let cuts = parts.map(|part| layout.clone().cut(part, [axis]));
+            let cuts = shape.parts_of(dimension).map(|part| layout.clone().cut(part, [axis]));
             layout = cuts.min_by_key(|cut| shape.largest_shard(cut, mesh)).expect("the dimension is larger than 1");
         }
         // A reduce-scatter needs equal pieces, so a size that may not divide is summed whole and then sliced.

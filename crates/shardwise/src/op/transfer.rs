@@ -111,7 +111,7 @@ impl Operator {
         let shapes = [&self.inputs[0].ty, &self.outputs[0]].map(|ty| Shape::plain(ty.shape.iter().copied()));
         // Cuts along each axis, in order, the dimension that goes with it.
         let layout = |shape: &Shape, cuts: Vec<(usize, usize)>| {
-            let part = |dimension| shape.parts.partition_point(|part| part.dimension < dimension) as PartId;
+            let part = |dimension| shape.parts_of(dimension).start;
             cuts.into_iter()
                 .fold(Layout::repeated(&mesh), |layout, (axis, dimension)| layout.cut(part(dimension), [axis]))
         };

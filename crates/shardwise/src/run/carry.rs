@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use shardwise_graph::ops::Reduction;
 use shardwise_graph::{FactorKind, Op, OperatorId, TensorId};
 use shardwise_layout::{Axes, Layout, Layouts, Mesh, PartId, RefinedRule, Shape, Strategy};
-use shardwise_spmd::{Flow, Holding, Sharding, Storage};
+use shardwise_spmd::{Flow, Holding, Root, Sharding, Storage};
 
 use super::staging::staging;
 use super::{parse, record};
@@ -48,13 +48,13 @@ pub(super) fn sharding(plan: &Plan, flow: &Flow, mesh: &Mesh) -> Result<Sharding
     let graph = flow.graph;
     let planned: FxHashMap<_, _> = plan.operators.iter().map(|own| (own.name.as_str(), own)).collect();
     let mut holdings: IndexVec<TensorId, _> = index_vec![None; graph.tensors.len()];
-    let is_used = |tensor: TensorId| flow.roots[tensor].as_ref().is_some_and(|it| it.is_output || !it.uses.is_empty());
+    let is_used = |tensor: TensorId| flow.roots[tensor].as_ref().is_some_and(Root::is_used);
     for root in graph.tensors.indices().filter(|&tensor| is_used(tensor)) {
         if let Some(old) = plan.holdings.get(&record::key(flow, root)) {
             holdings[root] = holding(old, flow, root, mesh)?;
         }
         if flow.is_parameter(root) {
-            holdings[root].get_or_insert_with(|| held_as(Layout::repeated(mesh)));
+            holdings[root].get_or_insert_with(|| Holding::fixed(Layout::repeated(mesh)));
         }
     }
     let mut strategies = index_vec![None; graph.operators.len()];
@@ -65,15 +65,11 @@ pub(super) fn sharding(plan: &Plan, flow: &Flow, mesh: &Mesh) -> Result<Sharding
             None => following(flow, id, &holdings).unwrap_or_else(|| Strategy(Layout::repeated(mesh))),
         };
         for (index, &output) in operator.outputs.iter().enumerate().filter(|&(_, &output)| is_used(output)) {
-            holdings[output].get_or_insert_with(|| held_as(refined.output(index, &strategy).value.summed()));
+            holdings[output].get_or_insert_with(|| Holding::fixed(refined.output(index, &strategy).value.summed()));
         }
         strategies[id] = Some(strategy);
     }
     Ok(Sharding { mesh: mesh.clone(), strategies, holdings, staging: staging(plan, flow)? })
-}
-
-fn held_as(layout: Layout) -> Holding {
-    Holding::plain(Layouts { value: layout.clone(), gradient: layout })
 }
 
 fn holding(old: &HoldingPlan, flow: &Flow, root: TensorId, mesh: &Mesh) -> Result<Option<Holding>, Error> {
@@ -138,9 +134,8 @@ fn strategy(old: &OperatorPlan, op: &Op, refined: &RefinedRule, mesh: &Mesh) -> 
 /// The strategy that reads the first input that has a holding as it is held.
 fn following(flow: &Flow, operator: OperatorId, holdings: &IndexVec<TensorId, Option<Holding>>) -> Option<Strategy> {
     flow.graph.operators[operator].inputs.iter().enumerate().find_map(|(input, &tensor)| {
-        let (root, parts) = flow.root_of(tensor)?;
-        let own_part = |part| parts.iter().position(|&own| own == part).expect("a view has all its root's parts");
-        let held = holdings[root].as_ref()?.used.value.summed().renumber(|part| own_part(part) as PartId);
+        let (root, _) = flow.root_of(tensor)?;
+        let held = holdings[root].as_ref()?.used.value.summed().renumber(|part| flow.part_in_view(tensor, part));
         Some(flow.node(operator).refined.strategy_for_input(input, &held))
     })
 }

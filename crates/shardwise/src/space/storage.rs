@@ -80,8 +80,9 @@ impl Holder<'_> {
 
     /// Cut along `state` between steps, and along `again`, which are some of those, between the two passes.
     fn holding(&self, used: &Layouts, again: Axes, state: Axes, whole_gradient: bool) -> Holding {
-        let rest = self.shape.spread(&used.value.summed(), again, self.prices.mesh());
-        let state = self.shape.spread(&rest, state - again, self.prices.mesh());
+        let spread = if self.held.is_parameter { Shape::spread } else { Shape::spread_freely };
+        let rest = spread(self.shape, &used.value.summed(), again, self.prices.mesh());
+        let state = spread(self.shape, &rest, state - again, self.prices.mesh());
         Holding { used: used.clone(), storage: Storage { rest, state, whole_gradient } }
     }
 

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 use shardwise_cost::Schedule;
 use shardwise_graph::{OperatorId, TensorId};
-use shardwise_layout::{Hop, Layout, Layouts, Mesh, Router, Strategy};
+use shardwise_layout::{Hop, Layout, Mesh, Router, Strategy};
 use shardwise_spmd::{Flow, Holding, Overlap, Program, Sharding, Staging, lower, random_sharding};
 
 use crate::pinned::{Pinned, TensorPin, extensions};
@@ -24,7 +24,7 @@ const BATCH: u64 = 64;
 const MOST_LAYOUTS: usize = 256;
 
 /// The interpreter runs each device once for each.
-pub(super) const MOST_MICROBATCHES: u64 = 3;
+const MOST_MICROBATCHES: u64 = 3;
 
 /// The stages, the microbatches, and whether anything is recomputed.
 type Pace = (u64, u64, bool);
@@ -127,14 +127,13 @@ impl<'a> RandomPlans<'a> {
         for (tensor, holding) in sharding.holdings.iter_mut_enumerated() {
             let (Some(holding), whole) = (holding, Layout::repeated(mesh)) else { continue };
             if self.flow.is_parameter(tensor) && !self.flow.shapes[tensor].can_be_stored(&holding.storage.state, mesh) {
-                *holding = Holding::plain(Layouts { value: whole.clone(), gradient: whole.clone() });
+                *holding = Holding::fixed(whole.clone());
             }
             let Some(pin) = &self.pinned.tensors[tensor] else { continue };
             let layouts = extensions(&self.flow.shapes[tensor], &whole, pin.counts(), mesh);
             let layout = layouts.choose(rng).expect("the pins lie on the mesh").clone();
             let is_gathered = matches!(pin, TensorPin::Stored(_)) && rng.random();
-            let used = if is_gathered { whole } else { layout.clone() };
-            *holding = Holding::plain(Layouts { value: used.clone(), gradient: used });
+            *holding = Holding::fixed(if is_gathered { whole } else { layout.clone() });
             holding.storage.state = layout;
         }
         sharding

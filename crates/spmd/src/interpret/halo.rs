@@ -6,12 +6,12 @@ use std::sync::Arc;
 use itertools::{Itertools, izip};
 use ndarray::ArrayD;
 use shardwise_graph::{OperatorId, Values};
-use shardwise_layout::{Axes, Strategy};
+use shardwise_layout::Axes;
 
 use super::collectives::group;
 use super::shards::{MIXED, Shards, lengths, stretch, stretch_mut};
 use super::{Machine, Stepped};
-use crate::{BufferId, Pass};
+use crate::{Pass, Step};
 
 /// Where two boxes overlap, counted from the corner of the first.
 fn overlap(own: &[Range<u64>], other: &[Range<u64>]) -> Vec<Range<u64>> {
@@ -24,16 +24,10 @@ fn overlap(own: &[Range<u64>], other: &[Range<u64>]) -> Vec<Range<u64>> {
 
 impl Machine<'_> {
     /// Forward, each device receives what it needs from those that own it. Backward, each owner sums what they send back.
-    pub(super) fn exchange_halo(
-        &self,
-        operator: OperatorId,
-        axes: Axes,
-        pass: Pass,
-        [input, output]: [BufferId; 2],
-    ) -> Stepped<Shards> {
-        let (refined, mesh, shards) = (&self.flow.node(operator).refined, &self.program.mesh, self.read(input)?);
-        let strategy =
-            Strategy(self.program.buffers[if pass == Pass::Forward { output } else { input }].layout.clone());
+    pub(super) fn exchange_halo(&self, step: &Step, operator: OperatorId, axes: Axes, pass: Pass) -> Stepped<Shards> {
+        let (refined, mesh, shards) =
+            (&self.flow.node(operator).refined, &self.program.mesh, self.read(step.inputs[0])?);
+        let strategy = step.halo_strategy(self.program);
         // What a device has before the exchange and after it.
         let boxes = |rank: usize| {
             let mut boxes = [(); 2].map(|()| shards[rank].shape().iter().map(|&size| 0..size as u64).collect_vec());

@@ -135,8 +135,8 @@ impl<'a> Machine<'a> {
                 vec![self.deal(tensor, &self.reference.seed(tensor), &program.buffers[output].layout)]
             }
             (Action::Call(call), inputs, outputs) => self.call(call, inputs, outputs)?,
-            (&Action::Halo { operator, axes, pass }, &[input], &[output]) => {
-                vec![self.exchange_halo(operator, axes, pass, [input, output])?]
+            (&Action::Halo { operator, axes, pass }, [_], [_]) => {
+                vec![self.exchange_halo(step, operator, axes, pass)?]
             }
             (&Action::Combine { combine: Combine::Route(leg), axes }, &[input], [_]) => {
                 vec![self.deliver(leg, axes, input)?]

@@ -1,7 +1,7 @@
 //! The forward pass, and how any step gets a value in the layout that it needs.
 
 use shardwise_graph::{Kept, OperatorId, TensorId, Traffic};
-use shardwise_layout::{Layout, PartId, Strategy};
+use shardwise_layout::{Layout, Strategy};
 use smallvec::smallvec;
 
 use super::stages::Chunk;
@@ -32,9 +32,8 @@ impl Lowering<'_> {
 
     /// Outputs stay as they are held.
     pub(super) fn output_layout(&self, output: TensorId) -> Layout {
-        let Some((root, parts)) = self.flow.root_of(output) else { return Layout::repeated(&self.sharding.mesh) };
-        let own_part = |part| parts.iter().position(|&own| own == part).expect("a view has all its root's parts");
-        self.holding(root).used.value.renumber(|part| own_part(part) as PartId)
+        let Some((root, _)) = self.flow.root_of(output) else { return Layout::repeated(&self.sharding.mesh) };
+        self.holding(root).used.value.renumber(|part| self.flow.part_in_view(output, part))
     }
 
     /// One input of a planned operator, as its strategy needs it.

@@ -56,7 +56,7 @@ impl Lowering<'_> {
         let send = |(root, buffer): (TensorId, BufferId)| {
             let (whole, dtype) = (self.out.layout(buffer).clone(), self.out.program.buffers[buffer].dtype);
             let spare = whole.repeated_axes() & self.sharding.staging.scattered;
-            let scattered = self.flow.shapes[root].spread(&whole, spare, &self.sharding.mesh);
+            let scattered = self.flow.shapes[root].spread_freely(&whole, spare, &self.sharding.mesh);
             let piece = self.out.go(buffer, &scattered);
             let received = self.out.derive(Action::Send, smallvec![piece], scattered, dtype);
             self.out.program.buffers[received].chunk = to;

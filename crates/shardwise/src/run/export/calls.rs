@@ -9,7 +9,6 @@ use shardwise_layout::{Axes, Layout, PartId, Port, Shape, Strategy, Stretches};
 use shardwise_spmd::{self as spmd, Element, Pass, Role};
 
 use super::Export;
-
 use crate::run::{Block, Call, Operand, Region, Work};
 
 impl Export<'_> {
