@@ -178,6 +178,7 @@ pub struct Rule {
     pub inputs: Vec<Operand>,
     pub outputs: Vec<Operand>,
     pub products: Vec<Product>,
+    /// No input or output is listed twice.
     pub keeps: Vec<Keep>,
     pub statistics: Statistics,
     /// One for each windowed factor.

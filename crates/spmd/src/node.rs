@@ -99,9 +99,8 @@ impl Node {
         }
     }
 
-    /// What the backward pass really reads, each once.
+    /// What the backward pass really reads. Two by-products of one size, as a mean and a variance are, are equal here.
     pub fn kept(&self) -> impl Iterator<Item = &Kept> {
-        let needed = self.refined.rule.keeps.iter().filter(|keep| self.wants(&keep.for_inputs));
-        needed.map(|keep| &keep.what).unique()
+        self.refined.rule.keeps.iter().filter(|keep| self.wants(&keep.for_inputs)).map(|keep| &keep.what)
     }
 }

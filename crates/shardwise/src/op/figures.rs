@@ -1,6 +1,6 @@
 //! What a placed operator communicates, computes and holds.
 
-use itertools::izip;
+use itertools::{Itertools, izip};
 use shardwise_cost::{Machine, Shard, weighted_bytes};
 use shardwise_graph::{Combine, Kept, Traffic};
 use shardwise_layout::{Axes, Collective, Cuts, Hop, Move};
@@ -8,7 +8,7 @@ use shardwise_spmd::Pass;
 
 use super::placed::{Leg, Placed, legs};
 use super::{Answer, Exchange, Figures, KeptTensor, Lookup, Operator, Origin};
-use crate::Cluster;
+use crate::{Cluster, Software, Stages};
 
 /// One operator, placed on one machine.
 struct Run<'a> {
@@ -45,8 +45,6 @@ impl Leg {
         Self { kind, before: self.after, after: self.before, ..self }
     }
 }
-
-use crate::{Software, Stages};
 
 impl Operator {
     pub(super) fn answer(&self, cluster: &Cluster, strategy: &Cuts, placed: &Placed, rank: u64) -> Answer {
@@ -192,11 +190,6 @@ impl Run<'_> {
     }
 
     fn kept(&self) -> Vec<KeptTensor> {
-        let rule = &self.operator.node.refined.rule;
-        // By-products of one size, such as a mean and a variance, are equal as rules but are separate tensors.
-        let extras = rule.keeps.iter().filter(|keep| matches!(keep.what, Kept::Extra { .. }));
-        let extras = extras.filter(|keep| self.operator.node.wants(&keep.for_inputs)).map(|keep| &keep.what);
-        let tensors = self.operator.node.kept().filter(|kept| !matches!(kept, Kept::Extra { .. }));
         let describe = |kept: &Kept| match *kept {
             Kept::Input(input) => KeptTensor { what: format!("input {input}"), bytes: self.held_bytes(input) },
             Kept::Output(output) => KeptTensor { what: format!("output {output}"), bytes: self.shard.kept_bytes(kept) },
@@ -204,7 +197,7 @@ impl Run<'_> {
                 KeptTensor { what: format!("{dtype} by-product"), bytes: self.shard.kept_bytes(kept) }
             }
         };
-        tensors.chain(extras).map(describe).collect()
+        self.operator.node.kept().sorted_by_key(|kept| matches!(kept, Kept::Extra { .. })).map(describe).collect()
     }
 
     /// Inputs and outputs are live together. Then only parameters stay, while each move holds its source and its result.

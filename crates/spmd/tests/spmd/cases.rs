@@ -239,3 +239,14 @@ fn a_halo_is_as_wide_as_the_window_reaches() {
         refined.check_cuts(&[vec![1, 1, mesh.devices(), 1], vec![1; 4]], mesh.devices()).unwrap();
     }
 }
+
+#[test]
+fn a_layer_norm_keeps_both_a_mean_and_a_variance_for_each_row() {
+    let mut m = Model::default();
+    let x = m.weight("x", &[6, 8]);
+    let y = m.op("norm", LayerNorm { first_dimension: 1, epsilon: 1e-5 }, &[x]);
+    let graph = m.giving(&[y]);
+    let program = Trial::new(&graph).random_programs(&mesh("1"), 1).remove(0);
+    let by_products = program.buffers.iter().filter(|buffer| matches!(buffer.content, Content::Internal(_)));
+    assert_eq!(by_products.map(|buffer| buffer.bytes).collect_vec(), [6 * 4; 2]);
+}

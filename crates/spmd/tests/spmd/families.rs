@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use itertools::{Itertools, izip};
 use rayon::prelude::*;
-use shardwise_graph::{Graph, Source};
+use shardwise_graph::{Graph, Kept, Source};
 use shardwise_layout::{Layout, PartId, Placement, Strategy};
 
 use crate::example::Example;
@@ -32,6 +32,9 @@ fn every_strategy_agrees_on(mesh_sizes: &str, only: Option<usize>) {
         let graph = graph(example, only);
         let trial = Trial::planned(&graph);
         let refined = &trial.flow.nodes[0].refined;
+        let mut operands =
+            refined.rule.keeps.iter().map(|keep| &keep.what).filter(|it| !matches!(it, Kept::Extra { .. }));
+        assert!(operands.all_unique(), "{:?} keeps an operand twice", example.op);
         let cuts = refined.cuttable().map(|factor| Placement::cut(factor as PartId));
         let options =
             cuts.chain([Placement::Repeated]).chain(refined.rule.linear.then_some(Placement::Partial)).collect_vec();
