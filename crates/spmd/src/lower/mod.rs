@@ -10,10 +10,9 @@ mod stages;
 mod tables;
 
 use index_vec::{IndexVec, index_vec};
-
 use rustc_hash::FxHashMap;
 use shardwise_graph::{OperatorId, TensorId};
-use shardwise_layout::{Hop, Layout, Route, Strategy};
+use shardwise_layout::{Collective, Hop, Layout, Move, Placement, Route, Strategy};
 use smallvec::SmallVec;
 
 use self::builder::Builder;
@@ -123,9 +122,22 @@ impl<'a> Lowering<'a> {
         }
         let ((from, last), (within, _)) = (from.without_last_axis(), to.without_last_axis());
         let route = if from == within { Route::new() } else { (self.find_route)(root, &from, &within) };
-        let route = route.into_iter().map(|hop| Hop { to: hop.to.with_last_axis(last), ..hop }).collect();
-        let near = self.out.follow(buffer, route);
+        let near = route.into_iter().fold(buffer, |buffer, hop| {
+            let hop = Hop { to: hop.to.with_last_axis(last), ..hop };
+            match self.serves_all_microbatches(root, self.out.layout(buffer), &hop) {
+                true => self.out.follow(buffer, vec![hop]),
+                false => self.out.go(buffer, &hop.to),
+            }
+        });
         self.out.go(near, to)
+    }
+
+    /// A route is found for one size of the batch. A permute that reorders its cuts needs even shards in every microbatch.
+    fn serves_all_microbatches(&self, root: TensorId, from: &Layout, hop: &Hop) -> bool {
+        let (mesh, (_, last)) = (&self.sharding.mesh, from.without_last_axis());
+        let (Move::Exchange(Collective::Permute), Placement::Cut { part, .. }) = (hop.kind, last) else { return true };
+        let cuts = |layout: &Layout| layout.axes_on(part).into_iter().map(|axis| mesh.sizes()[axis]);
+        cuts(from).eq(cuts(&hop.to)) || self.flow.shapes[root].part(part).size.is_multiple_of(from.pieces(part, mesh))
     }
 
     /// The views between a tensor and its root, from the tensor back.

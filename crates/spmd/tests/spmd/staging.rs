@@ -6,10 +6,14 @@ use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use shardwise_graph::ops::{Binary, MatMul, Reduce, Reduction, Unary};
 use shardwise_graph::{DType, Graph, Op, OperatorId, Source, TensorId, TensorType};
-use shardwise_layout::{Collective, Hop, Move};
-use shardwise_spmd::{Action, Batching, Flow, Job, Overlap, Program, Staging, When, check, lower, random_sharding};
+use shardwise_layout::{Collective, Hop, Layout, Move, Router, Shape, Strategy};
+use shardwise_spmd::{
+    Action, Batching, Flow, Holding, Job, Overlap, Program, Staging, When, check, lower, random_sharding,
+};
 
 use crate::check::bypassing;
+use crate::harness::{Trial, mesh};
+use crate::models::Model;
 
 const BATCH: u64 = 7;
 
@@ -107,4 +111,27 @@ fn a_collective_between_microbatches_is_caught() {
         let summing = Action::Move { kind: Move::Exchange(Collective::AllReduce), axes: program.microbatch_axis() };
         (std::mem::replace(&mut program.steps[at].action, summing) == Action::Accumulate).then_some(program)
     });
+}
+
+/// Of 11 samples in two microbatches, the 6 of the first are cut alike in either order of the axes, but the 5 are not.
+#[test]
+fn a_permute_that_suits_only_the_largest_microbatch_is_not_taken() {
+    let mut m = Model::default();
+    let (x, scale) = (m.input("x", DType::F32, &[11]), m.weight("scale", &[]));
+    let scaled = m.op("scaled", Binary::Mul, &[x, scale]);
+    let y = m.op("bent", Unary::Tanh, &[scaled]);
+    let (graph, mesh) = (m.giving(&[y]), mesh("2x3"));
+    let trial = Trial::new(&graph);
+    let [first, second] = [[0, 1], [1, 0]].map(|axes| Layout::repeated(&mesh).cut(0, axes));
+    let router = Router::new(&Shape::plain([6]), &mesh, |_, _, volume| volume);
+    assert_eq!(router.route(&first, &second)[0].kind, Move::Exchange(Collective::Permute));
+
+    let mut sharding = trial.sharding(&mesh, 0);
+    sharding.strategies = [&first, &second].into_iter().map(|layout| Some(Strategy(layout.clone()))).collect();
+    for (tensor, layout) in [(scale, Layout::repeated(&mesh)), (scaled, first), (y, second)] {
+        sharding.holdings[tensor] = Some(Holding::fixed(layout));
+    }
+    sharding.staging.microbatches = Some((2, Arc::new(Batching::new(&trial.flow, |_| Some(0)).unwrap())));
+    let program = lower(&trial.flow, &sharding, Overlap::NONE, &|_, from, to| router.route(from, to));
+    trial.verified(&program).unwrap();
 }
