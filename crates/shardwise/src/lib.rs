@@ -62,7 +62,7 @@ pub use crate::sweep::{Sizing, sweep};
 use crate::tables::Unplaced;
 pub use crate::tables::{TableNotes, TableOptions};
 pub use crate::validation::VALIDATED;
-pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify};
+pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify, verify_model};
 
 /// Finds the fastest plan that fits, or prices the recipe in `options`.
 ///

@@ -1,6 +1,7 @@
 //! The `shardwise` command, run as users run it.
 
 mod calibrate;
+mod cases;
 #[cfg(target_os = "linux")]
 mod endings;
 mod op;

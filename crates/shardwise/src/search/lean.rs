@@ -39,6 +39,13 @@ impl Search<'_> {
                 return Ok(Trial { mesh, recipe: self.options.recipe, fit, lean_bytes, is_plain: false });
             }
             Some(least) => Error::NothingFits(Box::new(describe::shortfall(self, &least))),
+            None if self.leaves_one_sample()
+                && self.allowed_meshes().iter().any(|it| self.pinned.lie_on(self.flow, it)) =>
+            {
+                Error::Options(
+                    "the pins cut the batch, but a microbatch has one sample: give fewer --microbatches".into(),
+                )
+            }
             None => Error::Options(format!(
                 "the counts in the pins {} cannot all be made from the axes of {}: give a mesh whose sizes multiply to each",
                 conflicts::without_mesh(self.flow, &self.options.pins, &self.allowed_meshes()).iter().join(" and "),
@@ -48,6 +55,10 @@ impl Search<'_> {
                 }
             )),
         })
+    }
+
+    fn leaves_one_sample(&self) -> bool {
+        self.options.microbatches.is_some_and(|count| count.get() >= self.samples())
     }
 
     fn stage_devices(&self) -> u64 {

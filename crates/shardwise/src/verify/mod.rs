@@ -85,15 +85,29 @@ pub fn verify(
     let (dims, assumed_sizes) = feed::bind_sizes(&declared, &model_options.dims, &trials.inputs);
     let load = |weights| Model::load(&path, &ModelOptions { dims: dims.clone(), weights, ..model_options.clone() });
     // Without its weights first, so that a model that is too large is never read.
-    let budget = Budget::of(&load(false)?.graph, options.job, cluster.devices)?;
+    Budget::of(&load(false)?.graph, options.job, cluster.devices)?;
     let mut model = load(true)?;
     feed::give_inputs(&mut model.graph, &declared, &trials.inputs)?;
-    let (graph, (flow, pinned)) = (&model.graph, crate::prepare(&model, cluster, options)?);
+    let verdict = verify_model(&model, cluster, options, trials.random, trials.seed)?;
+    Ok(Verdict { sizes: dims.into_iter().collect(), assumed_sizes, ..verdict })
+}
 
-    let search = Search::new(&flow, &pinned, cluster, options);
+/// Like [`verify`], with this many `random` plans, for a model that is loaded or built already. Values that its tensors
+/// lack are drawn from the `seed`.
+pub fn verify_model(
+    model: &Model,
+    cluster: &Cluster,
+    options: &Options,
+    random: u64,
+    seed: u64,
+) -> Result<Verdict, Error> {
+    let budget = Budget::of(&model.graph, options.job, cluster.devices)?;
+    let (graph, (flow, pinned)) = (&model.graph, crate::prepare(model, cluster, options)?);
+
+    let search = Search::new(&flow, &pinned, cluster, options).of(model);
     let tables = Unplaced::new(&search)?;
     let (found, reference) = options.install(|| {
-        let reference = || Reference::new(graph, flow.job, shardwise_kernels::sample(graph, trials.seed));
+        let reference = || Reference::new(graph, flow.job, shardwise_kernels::sample(graph, seed));
         rayon::join(|| tables.solve().map(|(solved, _)| solved), reference)
     })?;
     let (placed, found) = found?;
@@ -102,22 +116,22 @@ pub fn verify(
     let (chosen, reference) = (found.chosen, reference.map_err(|error| Error::Verify(error.to_string()))?);
     let (numbers, not_numbers) = count_numbers(graph, &reference)?;
 
-    let plans = RandomPlans::new(&search, &chosen.sharding.mesh, trials.seed);
+    let plans = RandomPlans::new(&search, &chosen.sharding.mesh, seed);
     let with_tables = |number: u64| {
-        let seed = trials.seed.wrapping_mul(trials.random).wrapping_add(number);
+        let seed = seed.wrapping_mul(random).wrapping_add(number);
         let flow = tables.random_flow(number, seed)?;
         let recomputes = !flow.job.inference && number % 3 == 2;
         let drawn = RandomPlans::new(&search.with_tables(&flow), &chosen.sharding.mesh, seed).first(1, 1, recomputes);
         Some(judge(&drawn.2, &flow, &reference).0)
     };
-    let with_tables = (0..trials.random).filter(|_| chosen.program.stages == 1).filter_map(with_tables).collect_vec();
+    let with_tables = (0..random).filter(|_| chosen.program.stages == 1).filter_map(with_tables).collect_vec();
     let (chosen, outputs) = judge(&chosen.program, chosen_flow, &reference);
     let random = options.install(|| {
         let judge_all = |programs: &[Program]| -> Vec<_> {
             programs.par_iter().with_max_len(1).map(|program| judge(program, &flow, &reference).0).collect()
         };
         let batch = |programs: Vec<Program>| programs.chunks(budget.runs_at_once).flat_map(judge_all).collect_vec();
-        plans.batches(trials.random - with_tables.len() as u64).flat_map(batch).chain(with_tables).collect()
+        plans.batches(random - with_tables.len() as u64).flat_map(batch).chain(with_tables).collect()
     })?;
 
     let missing = graph.tensors.iter().filter(|tensor| tensor.source != Source::Computed && tensor.values.is_none());
@@ -127,8 +141,8 @@ pub fn verify(
     };
     Ok(Verdict {
         model: model.name.clone(),
-        sizes: dims.clone().into_iter().collect(),
-        assumed_sizes,
+        sizes: model.sizes().into_iter().collect(),
+        assumed_sizes: Vec::new(),
         generated_inputs: inputs.iter().map(|input| input.name.clone()).collect(),
         generated_weights: weights.len(),
         gradients: reference.trained().count(),

@@ -1,11 +1,14 @@
 //! Tests of the planner through its public interface.
 
+mod cases;
 mod experts;
+mod generator;
 mod memory;
 mod models;
 mod pins;
 mod pipelines;
 mod questions;
+mod random;
 mod routed;
 mod run;
 mod searches;
@@ -40,7 +43,11 @@ fn plan(model: &Model, cluster: &str, options: &Options) -> Plan {
 }
 
 fn shortfall(model: &Model, cluster: &str, options: &Options) -> Shortfall {
-    match try_plan(model, cluster, options) {
+    shortfall_on(model, &Cluster::load(cluster).unwrap(), options)
+}
+
+fn shortfall_on(model: &Model, cluster: &Cluster, options: &Options) -> Shortfall {
+    match shardwise::plan(model, cluster, options) {
         Err(Error::NothingFits(shortfall)) => *shortfall,
         other => panic!("expected nothing to fit, not {:?}", other.map(|plan| plan.predicted)),
     }
@@ -48,6 +55,10 @@ fn shortfall(model: &Model, cluster: &str, options: &Options) -> Shortfall {
 
 fn inference() -> Options {
     Options { job: Job { inference: true, ..Job::default() }, ..Options::default() }
+}
+
+fn pinned(pins: &[&str]) -> Options {
+    Options { pins: pins.iter().map(|pin| pin.parse().unwrap()).collect(), ..Options::default() }
 }
 
 /// With no limit on memory.

@@ -6,10 +6,6 @@ use shardwise_graph::{DType, Graph, Source, TensorType};
 
 use crate::*;
 
-fn pinned(pins: &[&str]) -> Options {
-    Options { pins: pins.iter().map(|pin| pin.parse().unwrap()).collect(), ..Options::default() }
-}
-
 /// `x @ w0 @ w1`, whose operators are `first` and `second`.
 fn two_layers(batch: u64, width: u64) -> Model {
     let mut graph = Graph::default();
@@ -91,6 +87,8 @@ fn a_pin_that_cannot_hold_is_refused_with_the_reason() {
         let message = try_plan(&model, "h100:8", &pinned(&[pin])).unwrap_err().to_string();
         assert!(words.iter().all(|word| message.contains(word)), "{message}");
     }
+    let one_by_one = Options { microbatches: 64.try_into().ok(), ..pinned(&["first=[[8,1],[1,1]]"]) };
+    assert!(try_plan(&model, "h100:8", &one_by_one).unwrap_err().to_string().contains("a microbatch has one sample"));
     let on_one_axis = Options { mesh: "8".parse().ok(), ..pinned(&["first=[[2,4],[4,1]]"]) };
     assert!(try_plan(&model, "h100:8", &on_one_axis).unwrap_err().to_string().contains("the mesh 8"));
 }
