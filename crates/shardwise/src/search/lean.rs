@@ -39,11 +39,11 @@ impl Search<'_> {
                 return Ok(Trial { mesh, recipe: self.options.recipe, fit, lean_bytes, is_plain: false });
             }
             Some(least) => Error::NothingFits(Box::new(describe::shortfall(self, &least))),
-            None if self.leaves_one_sample()
+            None if self.options.microbatches.is_some_and(|count| count.get() > 1)
                 && self.allowed_meshes().iter().any(|it| self.pinned.lie_on(self.flow, it)) =>
             {
                 Error::Options(
-                    "the pins cut the batch, but a microbatch has one sample: give fewer --microbatches".into(),
+                    "the pins cut the batch where a microbatch has one sample: give fewer --microbatches".into(),
                 )
             }
             None => Error::Options(format!(
@@ -55,10 +55,6 @@ impl Search<'_> {
                 }
             )),
         })
-    }
-
-    fn leaves_one_sample(&self) -> bool {
-        self.options.microbatches.is_some_and(|count| count.get() >= self.samples())
     }
 
     fn stage_devices(&self) -> u64 {

@@ -178,10 +178,13 @@ pub(super) fn leanest(search: &Search, lean: impl Fn(&Space) -> Option<Candidate
     let dropped = recomputed(search.flow, &search.segments, |_| keep);
     let relief = Relief::of(search.flow, &dropped);
     let space = |recipe: Recipe| {
-        let microbatches = outlines.microbatches(recipe)[0];
-        let flow = flows[&microbatches].get_or_init(|| search.slice(microbatches));
-        let sliced: &Search = searches[&microbatches].get_or_init(|| search.on(flow.as_ref(), microbatches));
-        free_space(sliced, recipe, Pacing { microbatches, ..search.pacing(recipe, relief) })
+        let spaces = outlines.microbatches(recipe).into_iter().map(|microbatches| {
+            let flow = flows[&microbatches].get_or_init(|| search.slice(microbatches));
+            let sliced: &Search = searches[&microbatches].get_or_init(|| search.on(flow.as_ref(), microbatches));
+            free_space(sliced, recipe, Pacing { microbatches, ..search.pacing(recipe, relief) })
+        });
+        // Pins that cut the batch may rule out the smallest microbatches.
+        spaces.find_or_first(Space::has_plans).expect("a recipe has a count of microbatches")
     };
     let bytes = |recipe: &Recipe| {
         let space = space(*recipe);

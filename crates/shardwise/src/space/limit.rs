@@ -62,6 +62,13 @@ pub(crate) fn open_classes(flow: &Flow, classes: &Classes, pinned: &Pinned, axes
         let cut = shape.part_ids().filter(|&part| counts[shape.part(part).dimension] > 1);
         cut.for_each(|part| open[classes.of_part(tensor, part)] = true);
     });
+    // A placed table's rows come back cut by batch, whatever the search would choose.
+    for (_, lookup) in flow.tables.lookups() {
+        flow.shapes[lookup.output]
+            .part_ids()
+            .take(1)
+            .for_each(|part| open[classes.of_part(lookup.output, part)] = true);
+    }
     spent.into_iter().for_each(|class| open[class] = false);
     open
 }

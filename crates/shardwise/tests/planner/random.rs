@@ -151,6 +151,14 @@ fn the_chosen_plans_of_random_graphs_give_the_uncut_outputs_and_gradients() {
     assert!(2 * cut > operators().count(), "only {cut} operators are cut");
 }
 
+/// One has a placed table whose batch the search would leave whole. The others have pins that rule out small microbatches.
+#[test]
+fn rare_graphs_plan_and_verify() {
+    for seed in [998, 201, 1758] {
+        trial(seed);
+    }
+}
+
 #[test]
 #[ignore = "takes minutes"]
 fn more_random_graphs() {
