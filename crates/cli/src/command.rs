@@ -3,8 +3,7 @@
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 
-use crate::args::PlanArgs;
-use crate::{calibrate, export, op, solve, verify, views};
+use crate::{calibrate, export, op, plan, solve, verify, views};
 
 /// Finds the fastest way to cut a model over a cluster that fits in memory.
 #[derive(Parser)]
@@ -20,7 +19,7 @@ pub enum Command {
     #[command(after_help = examples(&[
         "shardwise plan llama-3-8b.onnx --cluster h100:64 --dim batch=64 --dim seq=4096 --loss cross-entropy -o plan.json",
     ]))]
-    Plan(PlanArgs),
+    Plan(plan::PlanArgs),
     /// Write a saved plan as one HTML page, or as a trace for Perfetto
     #[command(after_help = examples(&["shardwise report plan.json -o plan.html --trace trace.json"]))]
     Report(views::ReportArgs),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::Args;
 use shardwise::{Error, Plan, Target};
 
-use crate::args::one_of;
+use crate::values::one_of;
 
 #[derive(Args)]
 pub struct ExportArgs {

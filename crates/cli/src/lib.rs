@@ -5,8 +5,10 @@ mod calibrate;
 mod command;
 mod export;
 mod op;
+mod plan;
 mod progress;
 mod solve;
+mod values;
 mod verify;
 mod views;
 
@@ -19,7 +21,6 @@ use clap::Parser;
 use shardwise::{Error, Model, ModelOptions};
 
 pub use crate::args::JobArgs;
-use crate::args::PlanArgs;
 pub use crate::calibrate::Timer;
 use crate::command::{Cli, Command};
 pub use crate::progress::with_progress;
@@ -48,7 +49,7 @@ pub fn run(words: impl IntoIterator<Item = OsString>, reader: ModelReader, timer
     };
     let mut done = DONE;
     let outcome = match command {
-        Command::Plan(args) => plan(&args, reader, start).map(|(text, fits)| {
+        Command::Plan(args) => plan::run(&args, reader, start).map(|(text, fits)| {
             done = if fits { DONE } else { NOTHING_FITS };
             text
         }),
@@ -80,32 +81,6 @@ pub fn message(error: &Error) -> String {
         Error::NothingFits(shortfall) => shardwise_report::shortfall(shortfall),
         other => other.to_string(),
     }
-}
-
-/// What to print, and whether any number of devices has a plan.
-fn plan(args: &PlanArgs, reader: ModelReader, start: Instant) -> Result<(String, bool), Error> {
-    let (job, clusters) = (&args.job, args.job.clusters()?);
-    let (model, options) = (reader(&job.model, &job.model_options()?)?, job.options(start)?);
-    if let [cluster] = clusters.as_slice() {
-        let plan = with_progress(&options.progress, || shardwise::plan(&model, cluster, &options))?;
-        let text = if args.json { plan.to_json() } else { shardwise_report::summary(&plan) };
-        if let Some(path) = &args.output {
-            // A full disk or a bad path does not lose the search.
-            plan.save(path).inspect_err(|_| _ = print(&text))?;
-        }
-        return Ok((text, true));
-    }
-    if args.output.is_some() || options.emit_problem.is_some() {
-        return Err(Error::Options(
-            "a file holds one plan or problem: give one device count, or print all the plans with --json".into(),
-        ));
-    }
-    let sizings = with_progress(&options.progress, || shardwise::sweep(&model, &clusters, &options))?;
-    let json = || serde_json::to_string_pretty(&sizings).expect("plans are plain data") + "\n";
-    Ok((
-        if args.json { json() } else { shardwise_report::sweep(&sizings) },
-        sizings.iter().any(|own| own.plan.is_some()),
-    ))
 }
 
 /// A reader that stops early, as `head` does, is no error.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use shardwise::op::{Attributes, Input, Operator};
 use shardwise::{Cluster, Cuts, Error, Objective};
 
-use crate::args::objectives;
+use crate::values::objectives;
 
 #[derive(Args)]
 pub struct OpArgs {

@@ -23,7 +23,7 @@ pub struct SolveArgs {
     /// A problem in the format of the ASPLOS/EuroSys 2025 contest, as `plan --emit-problem` writes: JSON, gzipped or not
     problem: PathBuf,
     /// Search for this long, reading included, unless the optimum is proven sooner [default: until progress stalls]
-    #[arg(long, value_name = "SECONDS", value_parser = crate::args::duration)]
+    #[arg(long, value_name = "SECONDS", value_parser = crate::values::duration)]
     time_limit: Option<Duration>,
     /// [default: one for each core]
     #[arg(long, value_name = "N")]

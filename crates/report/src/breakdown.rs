@@ -76,7 +76,7 @@ fn modules(plan: &Plan) -> Vec<Module> {
         let read = operators().flat_map(|own: &OperatorPlan| weights.of(own)).unique_by(|own| &own.name);
         Module {
             name: match (kind, &members[..]) {
-                (Some(kind), [_, _, ..]) => format!("{} in no module", counted(members.len(), kind)),
+                (Some(kind), [_, _, ..]) => format!("{kind}, {} times in no module", members.len()),
                 _ => places(operators(), 1),
             },
             operators: members.len(),
@@ -122,12 +122,19 @@ fn spending(plan: &Plan, modules: &[Module]) -> String {
     let step_seconds = plan.predicted.step_seconds;
     let time = |own: f64| if own > 0.0 { seconds(own) } else { "-".to_owned() };
     let size = |own: f64| if own > 0.0 { bytes(own as u64) } else { "-".to_owned() };
+    let waits_for_host = total.launch_seconds > step_seconds / 200.0;
+    let with_host = |mut cells: Vec<String>, host: String| {
+        cells.splice(4..4, waits_for_host.then_some(host));
+        cells
+    };
     let line = |name: &str, own: Spent| {
         let [compute, exposed] = [own.compute_seconds, own.exposed_communication_seconds].map(time);
         let [weights, activations] = [own.weight_bytes, own.activation_bytes].map(size);
-        row([&format!("  {name}"), &percent(own.seconds() / step_seconds), &compute, &exposed, &weights, &activations])
+        let (name, share) = (format!("  {name}"), percent(own.seconds() / step_seconds));
+        with_host(row([&name, &share, &compute, &exposed, &weights, &activations]), time(own.launch_seconds))
     };
-    let mut rows = vec![row(["Where it goes", "of the step", "compute", "communication", "weights", "activations"])];
+    let head = row(["Where it goes", "of the step", "compute", "communication", "weights", "activations"]);
+    let mut rows = vec![with_host(head, "host".to_owned())];
     rows.extend(shown.iter().map(|&(name, own)| line(name, own)));
     rows.extend((!rest.is_empty()).then(|| line(&counted(rest.len(), "other"), rest.iter().map(|own| own.1).sum())));
     let idle = (step_seconds - total.seconds()) / step_seconds;

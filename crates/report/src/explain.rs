@@ -12,7 +12,7 @@ use crate::breakdown::breakdown;
 use crate::played::{Spent, spent};
 use crate::table::{plain, row, table};
 use crate::units::{bytes, count, percent, seconds, signed};
-use crate::words::{Weights, axes, counted, cutting, is_view, place, places, short, storage};
+use crate::words::{Weights, axes, counted, cutting, is_view, place, placed_table, places, short, storage};
 
 /// The solver's doubt is worth telling from this share of the objective.
 const DOUBT: f64 = 1e-3;
@@ -67,10 +67,12 @@ impl Writer<'_> {
             let [compute, exposed] = [own.compute_seconds, own.exposed_communication_seconds].map(seconds);
             let [weights, kept] = [own.weight_bytes, own.activation_bytes].map(|own| bytes(own as u64));
             let share = percent(own.seconds() / plan.predicted.step_seconds);
+            let host = (own.launch_seconds > own.seconds() / 200.0).then(|| seconds(own.launch_seconds));
+            let host = host.map_or(String::new(), |own| format!(" + {own} waiting for the host"));
             let mean = if plan.pipeline.stages > 1 { " (means over the stages)" } else { "" };
             rows.push(row([
                 "  time",
-                &format!("{compute} compute + {exposed} exposed communication, {share} of the step{mean}"),
+                &format!("{compute} compute + {exposed} exposed communication{host}, {share} of the step{mean}"),
             ]));
             rows.push(row(["  memory", &format!("{weights} of weights with their state, {kept} of activations")]));
         }
@@ -79,11 +81,10 @@ impl Writer<'_> {
 
     fn alternatives(&self, group: &Group) -> String {
         let first = &self.plan.operators[group.indices[0]];
-        let mut tables = self.plan.tables.iter().flat_map(|own| &own.placed);
         let why_none = match group.objective {
             _ if group.strategies > 1 => return self.ranking(group),
-            _ if tables.any(|table| first.parameters.contains(&table.name)) => {
-                "Its table is placed, and is not cut along the mesh."
+            _ if placed_table(self.plan, first).is_some() => {
+                "Its table is placed, not cut along the mesh. The time of all placed tables goes to the first lookup."
             }
             _ if self.explanation.scope.is_none() => "The plan file has no alternatives. Plan again to get them.",
             None if is_view(first) => "It is a view, so it follows the operators that read it.",
@@ -133,14 +134,18 @@ impl Writer<'_> {
         let mut notes = Vec::new();
         if groups.iter().any(|group| !group.alternatives.is_empty()) {
             notes.push("Each line is the whole plan solved again on this mesh, within the memory limit.".to_owned());
-            notes.push(match minimised {
-                Objective::Time => "The objective stands in for the step time and is not simulated: to simulate a line, plan with it as a --pin.",
-                Objective::Bytes => "The objective is in weighted bytes: to simulate a line, plan with it as a --pin.",
-            }.to_owned());
+            let unit = match minimised {
+                Objective::Time => "stands in for the step time and is not simulated",
+                Objective::Bytes => "is in weighted bytes",
+            };
+            notes.push(format!("The objective {unit}: to simulate a line, plan with it as a --pin."));
         }
         let mut next_best = groups.iter().filter_map(|group| group.alternatives.first());
         if next_best.any(|own| own.fits && own.extra_objective < 0) {
-            notes.push("A line can be below zero, since the objective alone did not choose the plan.".to_owned());
+            notes.push(
+                "A line can be below zero: the solver stops near its bound, and the simulator chose the plan."
+                    .to_owned(),
+            );
         }
         if let Some(scope) = scope {
             let mesh = self.plan.mesh.iter().join("x");

@@ -1,4 +1,4 @@
-//! The simulated step in the Trace Event Format, which Perfetto and `chrome://tracing` open.
+//! The simulated step in the Trace Event Format, which Perfetto opens.
 //!
 //! A stage is a process. Its threads are its passes, its device and its links, and memory is a counter.
 
@@ -9,14 +9,31 @@ use shardwise::{Error, Memory, Plan};
 
 use crate::played::{Event, NO_TIMELINE, Played, direction, kind_name};
 
-/// Past about this many events, the microbatches in the middle are shown as whole passes.
+/// Past about this many events, the microbatches in the middle are shown as whole passes, and at last not at all.
 const MOST_EVENTS: usize = 200_000;
+
+/// The first and the last microbatches.
+struct Sample {
+    count: usize,
+    all: usize,
+}
+
+impl Sample {
+    /// As many as keep within the limit, if all together have `events`.
+    fn new(all: usize, events: usize) -> Self {
+        Self { count: (MOST_EVENTS.saturating_mul(all) / events.max(1)).max(2).min(all), all }
+    }
+
+    fn has(&self, taken: &Taken) -> bool {
+        !(self.count / 2..self.all - self.count.div_ceil(2)).contains(&taken.turn.microbatch)
+    }
+}
 
 pub fn trace(plan: &Plan) -> Result<String, Error> {
     let played = Played::new(plan).ok_or_else(|| Error::Options(NO_TIMELINE.to_owned()))?;
-    let all = played.schedule.microbatches;
-    let detailed = (MOST_EVENTS.saturating_mul(all) / played.event_count().max(1)).max(2).min(all);
-    let is_detailed = |taken: &&Taken| !(detailed / 2..all - detailed.div_ceil(2)).contains(&taken.turn.microbatch);
+    let passes = played.turns.iter().map(Vec::len).sum();
+    let [shown, detailed] =
+        [passes, played.event_count()].map(|events| Sample::new(played.schedule.microbatches, events));
 
     let (lanes, mut events) = (played.lanes(), Vec::new());
     for (stage, turns) in played.turns.iter().enumerate() {
@@ -29,12 +46,12 @@ pub fn trace(plan: &Plan) -> Result<String, Error> {
 
         let mut passes = threads.next().expect("numbers do not run out");
         events.push(passes.name("passes"));
-        for taken in turns.iter().filter(|taken| taken.end > taken.start) {
+        for taken in turns.iter().filter(|taken| shown.has(taken) && taken.end > taken.start) {
             let (kind, turn) = (kind_name(direction(taken)), taken.turn);
             let facts = json!({"microbatch": turn.microbatch, "chunk": turn.chunk});
             events.push(passes.slice(&format!("{kind} {}", turn.microbatch), "pass", [taken.start, taken.end], facts));
         }
-        let inside = turns.iter().filter(is_detailed).flat_map(|taken| played.in_turn(taken));
+        let inside = turns.iter().filter(|taken| detailed.has(taken)).flat_map(|taken| played.in_turn(taken));
         let own = inside.chain(played.outside_turns(stage)).sorted_by(|a, b| a.start.total_cmp(&b.start)).collect_vec();
         for (&lane, mut thread) in lanes.iter().zip(threads) {
             events.push(thread.name(&played.lane_name(lane)));
@@ -42,16 +59,13 @@ pub fn trace(plan: &Plan) -> Result<String, Error> {
                 own.iter().filter(|event| event.activity.lane == lane).map(|own| slice(&played, &mut thread, own)),
             );
         }
-        let levels = played.trace.memory(stage, turns).collect_vec();
-        let stretch = levels.len().div_ceil(MOST_EVENTS.div_ceil(10 * played.turns.len()));
-        let fullest = levels.chunks(stretch).filter_map(|own| own.iter().max_by_key(|(_, memory)| memory.total()));
-        events.extend(fullest.map(|(seconds, memory)| counter(process, *seconds, memory)));
+        let levels = || played.trace.memory(stage, turns);
+        let stretches = levels().chunks(levels().count().div_ceil(MOST_EVENTS.div_ceil(10 * played.turns.len())));
+        let fullest = stretches.into_iter().filter_map(|own| own.max_by_key(|(_, memory)| memory.total()));
+        events.extend(fullest.map(|(seconds, memory)| counter(process, seconds, &memory)));
     }
-    let about = json!({"model": plan.model.name, "times": "predicted", "microbatches_in_detail": detailed});
-    Ok(format!(
-        "{{\"displayTimeUnit\": \"ms\", \"otherData\": {about}, \"traceEvents\": [\n{}\n]}}\n",
-        events.join(",\n")
-    ))
+    let about = json!({"model": plan.model.name, "times": "predicted", "microbatches_in_detail": detailed.count});
+    Ok(format!("{{\"traceEvents\": [\n{}\n], \"otherData\": {about}}}\n", events.join(",\n")))
 }
 
 fn slice(played: &Played, thread: &mut Thread, event: &Event) -> String {
@@ -94,7 +108,8 @@ impl Thread {
         let is_rounding = start - due <= 2;
         self.free = if is_rounding { end.max(start) } else { start.saturating_add(end.saturating_sub(due)) };
         let (ts, dur) = (microseconds(start), microseconds((self.free - start).saturating_sub(1)));
-        json!({"ph": "X", "name": name, "cat": category, "pid": self.process, "tid": self.id, "ts": ts, "dur": dur, "args": facts})
+        let (pid, tid) = (self.process, self.id);
+        json!({"ph": "X", "name": name, "cat": category, "pid": pid, "tid": tid, "ts": ts, "dur": dur, "args": facts})
             .to_string()
     }
 }

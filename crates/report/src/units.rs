@@ -47,7 +47,6 @@ pub fn days(days: f64) -> String {
 pub fn percent(share: f64) -> String {
     match if share.is_finite() { 100.0 * share } else { 0.0 } {
         0.0 => "0%".to_owned(),
-        ..0.005 => "<0.01%".to_owned(),
         own @ ..0.995 => format!("{own:.2}%"),
         own @ ..99.95 => format!("{own:.1}%"),
         own => format!("{own:.0}%"),

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use shardwise::Plan;
-use shardwise::plan_file::{OperatorPlan, ParameterPlan};
+use shardwise::plan_file::{OperatorPlan, ParameterPlan, TablePlan};
 
 use crate::fold::{fold, runs};
 
@@ -29,6 +29,11 @@ pub fn places<'a>(operators: impl IntoIterator<Item = &'a OperatorPlan>, most: u
 
 pub fn is_view(operator: &OperatorPlan) -> bool {
     matches!(operator.kind.as_str(), "Transpose" | "Reshape")
+}
+
+/// The one that an operator looks up.
+pub fn placed_table<'a>(plan: &'a Plan, operator: &OperatorPlan) -> Option<&'a TablePlan> {
+    plan.tables.as_ref()?.placed.iter().find(|table| operator.parameters.contains(&table.name))
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

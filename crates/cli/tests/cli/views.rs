@@ -5,6 +5,7 @@ use std::fs;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
+use shardwise::Plan;
 use tempfile::TempDir;
 
 use crate::{ROOT, shardwise, shardwise_in};
@@ -82,6 +83,25 @@ fn diff_finds_what_changed_and_nothing_else() {
 
     let text = plans.text("diff 0.json 2.json");
     assert!(text.contains("a: batch/8 + FSDP/8\n    b: batch/4, out features/2 + FSDP/4\n"), "{text}");
+}
+
+#[test]
+fn a_mesh_of_many_prime_axes_is_told_in_few_words() {
+    let plans =
+        Plans::of(&["examples/decoder-1b.toml --dim batch=16 --dim seq=64 --cluster h100:64 --recipe dp=8,tp=8"]);
+    let text = plans.file("0.json").replace("@1", "@3@4@5").replace("@0", "@0@1@2").replace("]+1", "]+3+4+5");
+    let mut plan = Plan::from_json(&plans.file("0.json")).unwrap();
+    plan.operators = serde_json::from_value(serde_json::from_str::<Value>(&text).unwrap()["operators"].take()).unwrap();
+    for own in &mut plan.operators {
+        own.cuts = own.cuts.iter().flat_map(|cut| vec![cut.clone(); 3]).collect();
+    }
+    let plan = Plan { mesh: vec![2; 6], axis_levels: vec!["node".into(); 6], alternatives: None, ..plan };
+    plan.save(plans.0.path().join("1.json")).unwrap();
+
+    assert!(shardwise_report::summary(&plan).contains("batch/8, out features/8\n"));
+    assert!(plans.text("explain 1.json up_proj").contains("batch/8 (axes 0-2), out features/8 (axes 3-5)"));
+    assert!(plans.text("diff 0.json 1.json").contains("are cut alike"));
+    assert!(plans.text("report 1.json").contains("8 pieces of 1024×2048, each on 8 devices"));
 }
 
 #[test]

@@ -4,6 +4,7 @@ use indexmap::IndexSet;
 use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 use shardwise_layout::Collective;
+use shardwise_spmd::tables::TableStep;
 use shardwise_spmd::{Action, Flow, Pass as Direction, Phase, Program, Step, When};
 
 use super::held::{is_weight, owner};
@@ -74,8 +75,13 @@ fn name(action: &Action) -> &'static str {
         Action::Pool => "pool",
         Action::Cast => "cast",
         Action::Add | Action::Accumulate => "add gradients",
-        Action::Tables(step) if step.communicates() => "tables' exchange",
-        Action::Tables(_) => "tables",
+        Action::Tables(TableStep::Sum) => Collective::AllReduce.name(),
+        Action::Tables(step) if step.communicates() => Collective::AllToAll.name(),
+        Action::Tables(TableStep::Read) => "read tables",
+        Action::Tables(TableStep::Update) => "update tables",
+        Action::Tables(TableStep::Sort) => "sort ids",
+        Action::Tables(TableStep::Assemble) => "assemble rows",
+        Action::Tables(_) => "tables' gradients",
         Action::Update => "update",
         Action::Load | Action::Emit | Action::Seed | Action::Wait => "",
     }

@@ -67,7 +67,9 @@ fn over_time(played: &Played, stage: usize) -> Markup {
             text.over x=(edge) y=(size.place(limit) - 7.0) text-anchor=(anchor) { "limit " (bytes(predicted.limit_bytes)) }
         }
         circle.peak cx=(x) cy=(y) r="3.5" {}
-        text.strong x=(x.clamp(LEFT + 50.0, RIGHT - 50.0)) y=(y - 10.0) text-anchor="middle" { "peak " (bytes(predicted.peak_bytes)) }
+        text.strong x=(x.clamp(LEFT + 50.0, RIGHT - 50.0)) y=(y - 10.0) text-anchor="middle" {
+            "peak " (bytes(predicted.peak_bytes))
+        }
     };
     html! {
         (legend(kinds.map(|(_, kind)| (kind, kind.to_owned()))))
@@ -82,13 +84,15 @@ fn by_stage(plan: &Plan) -> Markup {
     html! {
         details.rest open[predicted.stages.len() <= 8] {
             summary { "Each stage" }
-            table {
+            table.stages {
                 tr { th { "stage" } th.number { "peak" } th {} th.number { "busy" } th {} }
                 @for (stage, own) in stages {
                     tr {
                         td { (stage) }
-                        td.number { (bytes(own.peak_bytes)) } td.drawn { (bar([("activations", own.peak_bytes as f64)], room)) }
-                        td.number { (seconds(own.busy_seconds)) } td.drawn { (bar([("forward", own.busy_seconds)], predicted.step_seconds)) }
+                        td.number { (bytes(own.peak_bytes)) }
+                        td.drawn { (bar([("activations", own.peak_bytes as f64)], room)) }
+                        td.number { (seconds(own.busy_seconds)) }
+                        td.drawn { (bar([("forward", own.busy_seconds)], predicted.step_seconds)) }
                     }
                 }
             }

@@ -14,7 +14,7 @@ use super::{bar, legend};
 use crate::fold::runs;
 use crate::played::{Spent, spent};
 use crate::units::{bytes, percent, seconds};
-use crate::words::{Weights, by_meaning, counted, cutting, is_view, places, share};
+use crate::words::{Weights, by_meaning, counted, cutting, is_view, placed_table, places, share};
 
 /// A module with this share of the step starts open, if it has no more than so many children.
 const WORTH_OPENING: f64 = 0.12;
@@ -24,6 +24,9 @@ const MOST_CHILDREN: usize = 120;
 const MOST_ROWS: usize = 1200;
 const MOST_DRAWN: usize = 400;
 const MOST_VARIANTS: usize = 6;
+
+const WAYS_TO_SPEND: [(&str, &str); 3] =
+    [("forward", "compute"), ("communication", "exposed communication"), ("host", "waiting for the host")];
 
 struct Writer<'a, 'p> {
     plan: &'p Plan,
@@ -46,8 +49,10 @@ pub fn section<'p>(plan: &'p Plan, tiles: &mut Tiles<'p>) -> Markup {
         p.note {
             "Repeated layers are shown once, with the figures of all of them on one device"
             @if plan.pipeline.stages > 1 { ", as means over the stages" }
-            ". Views and masks, which follow their readers, are left out. Open an operator to see its tensors. "
-            code { "batch/8" } " cuts the batch 8 ways. A weight under ZeRO is stored cut and gathered once a step, and under FSDP for each use."
+            ". Views and masks are left out, since they follow their readers. Open an operator to see its tensors. "
+            @if plan.tables.is_some() { "The time of all placed tables goes to the first lookup. " }
+            code { "batch/8" } " cuts the batch 8 ways. "
+            "A weight under ZeRO is stored cut and gathered once a step, and under FSDP for each use."
         }
         div.tree {
             div.row.head {
@@ -57,9 +62,7 @@ pub fn section<'p>(plan: &'p Plan, tiles: &mut Tiles<'p>) -> Markup {
             }
             (writer.nodes(&nodes, 0))
         }
-        @if is_timed {
-            (legend([("forward", "compute"), ("communication", "exposed communication")].map(|(class, name)| (class, name.into()))))
-        }
+        @if is_timed { (legend(WAYS_TO_SPEND.map(|(class, name)| (class, name.into())))) }
     }
 }
 
@@ -92,7 +95,9 @@ impl<'p> Writer<'_, 'p> {
         html! {
             @for &at in &shown { (self.node(&nodes[at], depth, nodes.len() == 1)) }
             @if shown.len() < nodes.len() {
-                p.note style=(format!("--depth:{depth}")) { "and " (nodes.len() - shown.len()) " lighter ones, which the plan file has" }
+                p.note style=(format!("--depth:{depth}")) {
+                    "and " (counted(nodes.len() - shown.len(), "lighter one")) ", which the plan file has"
+                }
             }
         }
     }
@@ -102,7 +107,7 @@ impl<'p> Writer<'_, 'p> {
         let is_heavy =
             self.weight(&node.operators) >= WORTH_OPENING * self.whole && node.children.len() <= FEW_CHILDREN;
         let name = node.name();
-        let is_named = name.is_empty() && node.first.scope.is_empty() && node.operators.len() == 1;
+        let is_named = name.is_empty() && node.first.scope.is_empty();
         html! {
             details open[!is_operator && (is_alone || is_heavy)] style=(format!("--depth:{depth}")) {
                 summary.row {
@@ -128,7 +133,12 @@ impl<'p> Writer<'_, 'p> {
         }
         let work = |own: &Vec<&OperatorPlan>| {
             let weights = own.iter().filter_map(|own| self.weights.largest(own)).map(|own| u128::from(own.elements));
-            Reverse((own.iter().map(|own| own.forward_flops).sum::<u128>(), weights.sum::<u128>(), own.len()))
+            Reverse((
+                own.iter().map(|own| own.forward_flops).sum::<u128>(),
+                weights.sum::<u128>(),
+                own[0].cuts.iter().flatten().count(),
+                own.len(),
+            ))
         };
         variants.into_values().sorted_by_cached_key(work).collect()
     }
@@ -155,6 +165,7 @@ impl<'p> Writer<'_, 'p> {
         html! {
             @if meanings.is_empty() { span.chip.bubble { "whole" } }
             @for (meaning, _, devices) in meanings { span class=(class(meaning)) { (share(meaning, devices)) } }
+            @if placed_table(self.plan, operator).is_some() { span.chip.backward { "placed table" } }
             @for remark in self.weights.remarks(&self.plan.mesh, operator) {
                 span class=(if remark == "recomputed" { "chip recompute" } else { "chip backward" }) { (remark) }
             }
@@ -166,7 +177,8 @@ impl<'p> Writer<'_, 'p> {
         html! {
             @if let Some(own) = self.sum(operators) {
                 span.number { @if own.seconds() > 0.0 { (seconds(own.seconds())) } }
-                (bar([("forward", own.compute_seconds), ("communication", own.exposed_communication_seconds), ("host", own.launch_seconds)], self.whole))
+                @let parts = [own.compute_seconds, own.exposed_communication_seconds, own.launch_seconds];
+                (bar(WAYS_TO_SPEND.map(|way| way.0).into_iter().zip(parts), self.whole))
                 span.number { (size(own.weight_bytes)) }
                 span.number { (size(own.activation_bytes)) }
             } @else {
@@ -188,8 +200,6 @@ impl<'p> Writer<'_, 'p> {
     fn variant(&mut self, members: &[&'p OperatorPlan], is_one_of_several: bool) -> Markup {
         let (plan, first) = (self.plan, members[0]);
         let stages = members.iter().map(|own| own.stage).collect();
-        let mut tables = plan.tables.iter().flat_map(|own| &own.placed);
-        let table = tables.find(|table| first.parameters.contains(&table.name));
         let role = |side: &str, at: usize, all: usize| if all > 1 { format!("{side} {at}") } else { side.to_owned() };
         self.drawn += 1;
         html! {
@@ -202,7 +212,7 @@ impl<'p> Writer<'_, 'p> {
             }
             @if self.drawn <= MOST_DRAWN {
                 div.figures {
-                    @if let Some(table) = table { (self.tiles.table("table", table)) } @else {
+                    @if let Some(table) = placed_table(plan, first) { (self.tiles.table("table", table)) } @else {
                         @for (at, layout) in first.inputs.iter().enumerate().take(8) {
                             (self.tiles.tensor(&role("input", at, first.inputs.len()), layout))
                         }

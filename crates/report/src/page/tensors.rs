@@ -25,9 +25,11 @@ pub fn section<'a>(plan: &'a Plan, tiles: &mut Tiles<'a>) -> Markup {
         p.note {
             "On the left is the tensor in its pieces. On the right are the devices"
             @if plan.pipeline.stages > 1 { " of a stage" }
-            ", row by row, each in the colour of the piece that it holds. Hatching marks a partial sum, and grey a device with nothing. "
+            ", row by row, each in the colour of the piece that it holds. "
+            "Hatching marks a partial sum, and grey a device with nothing. "
             code { "64@0" } " is a size of 64 cut along axis 0 of the mesh " (plan.mesh.iter().join("x"))
             @if !levels.is_empty() { " (" (levels.join(", ")) ")" } "."
+            @if plan.pipeline.microbatches > 1 { " Sizes are those of the global batch, not of a microbatch." }
         }
         (gallery("Weights, as stored", weights(plan, tiles)))
         @if let (Some(own), Some(text)) = (&plan.tables, tables(plan)) {
@@ -44,7 +46,10 @@ fn gallery(title: &str, figures: Vec<Markup>) -> Markup {
     html! {
         @if !first.is_empty() { h3 { (title) } div.figures.gallery { @for figure in first { (figure) } } }
         @if !rest.is_empty() {
-            details.rest { summary { (counted(rest.len(), "smaller one")) } div.figures.gallery { @for figure in rest { (figure) } } }
+            details.rest {
+                summary { (counted(rest.len(), "smaller one")) }
+                div.figures.gallery { @for figure in rest { (figure) } }
+            }
         }
     }
 }

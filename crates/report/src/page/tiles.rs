@@ -212,7 +212,9 @@ fn picture(sides: &[Side; 2], devices: u64, piece: impl Fn(u64) -> Option<[u64; 
         path.arrow d="M78 36h11m-4-4l4 4-4 4" {}
         g transform=(format!("translate({RIGHT} {:.1})", (SIZE - rows as f64 * height) / 2.0)) {
             (grid(&ends(rows, height), &ends(shown, cell), &cells.collect_vec()))
-            @if is_partial { rect width=(SIZE) height=(format!("{:.1}", rows as f64 * height)) fill="url(#partial)" opacity=".6" {} }
+            @if is_partial {
+                rect width=(SIZE) height=(format!("{:.1}", rows as f64 * height)) fill="url(#partial)" opacity=".6" {}
+            }
             @if shown <= 4 {
                 @for at in 0..devices {
                     text.rank x=(((at % shown) as f64 + 0.5) * cell) y=(((at / shown) as f64 + 0.5) * cell) { (at) }

@@ -56,6 +56,7 @@ pub fn section(played: Option<&Played>) -> Markup {
     let Some(played) = played else { return html! { p.note { (NO_TIMELINE) } } };
     let kinds = counted_spans(played.trace, played.schedule).map(|(_, own, _)| own.kind).unique().sorted();
     let is_by_passes = played.turns.len() > 1 || played.event_count() > MOST_EVENTS;
+    let lanes = if is_by_passes { stages(played) } else { whole(played) };
     html! {
         p.note {
             @if is_by_passes { "Each block is a microbatch's pass through a stage, and the gaps are the bubble. " }
@@ -64,7 +65,7 @@ pub fn section(played: Option<&Played>) -> Markup {
             code { "shardwise report --trace" } " writes them for Perfetto."
         }
         (legend(kinds.map(|kind| (class(kind), kind_name(kind).to_owned()))))
-        (draw(played, "The whole step", [0.0, played.plan.predicted.step_seconds], if is_by_passes { stages(played) } else { whole(played) }))
+        (draw(played, "The whole step", [0.0, played.plan.predicted.step_seconds], lanes))
         @for is_backward in [false, true] { (close_look(played, is_backward).unwrap_or_default()) }
     }
 }
@@ -90,9 +91,11 @@ fn stages<'a>(played: &Played<'a>) -> Lanes<'a> {
             kind: direction(own),
             subject: Subject::Microbatch(own.turn.microbatch),
         };
-        let last = played.outside_turns(stage).filter(|own| own.activity.lane == Lane::Device).map(Block::from);
-        let last = last.coalesce(|a, b| {
-            if a.kind == b.kind { Ok(Block { end: b.end, subject: Subject::Many, ..a }) } else { Err((a, b)) }
+        let last = played.outside_turns(stage).filter(|own| own.activity.lane == Lane::Device).collect_vec();
+        let last = last.chunk_by(|a, b| a.activity.kind == b.activity.kind).map(|alike| Block {
+            end: alike[alike.len() - 1].end,
+            subject: Subject::Many,
+            ..alike[0].into()
         });
         (format!("stage {stage}"), played.turns[stage].iter().map(pass).chain(last).collect())
     };
@@ -150,7 +153,8 @@ fn block(played: &Played, block: &Block, scale: &Scale, top: f64, height: f64) -
     };
     html! {
         @if width > 0.0 {
-            rect class=(class(block.kind)) x=(x) y=(top) width=(if width > 2.0 { tenths(width - 0.7) } else { width }) height=(height) {
+            @let with_gap = if width > 2.0 { tenths(width - 0.7) } else { width };
+            rect class=(class(block.kind)) x=(x) y=(top) width=(with_gap) height=(height) {
                 title { (detail) ", " (seconds(block.end - block.start)) }
             }
         }

@@ -75,15 +75,20 @@ pub fn section(plan: &Plan) -> Markup {
         text.tick x=((LEFT + RIGHT) / 2.0) y=(BOTTOM + 40.0) text-anchor="middle" { "peak memory on a device" }
         text.tick transform=(format!("translate(18 {})rotate(-90)", BOTTOM / 2.0)) text-anchor="middle" { "step time" }
         polyline.estimate points=(curve.iter().flat_map(place).join(" ")) {}
-        @for point in &curve { circle.estimate cx=(place(point)[0]) cy=(place(point)[1]) r="3" { title { "estimate: " (figures(point)) } } }
-        @for (index, (point, own)) in baselines.iter().zip(&plan.baselines).enumerate() { (mark(point, "point", letter(index), &own.recipe)) }
+        @for point in curve.iter().dedup_by(|a, b| place(b)[0] - place(a)[0] < 2.0 * RADIUS) {
+            circle.estimate cx=(place(point)[0]) cy=(place(point)[1]) r="3" { title { "estimate: " (figures(point)) } }
+        }
+        @for (index, (point, own)) in baselines.iter().zip(&plan.baselines).enumerate() {
+            (mark(point, "point", letter(index), &own.recipe))
+        }
         (chosen)
     };
     html! {
         p.note {
             "Down and to the left is better. The marks are simulated. "
             @if curve.len() > 1 {
-                "The dashed line is not: it is the search's estimate for other limits on this mesh, with the same stages, microbatches and recomputation. Plan with "
+                "The dashed line is not: it is the search's estimate for other limits on this mesh, "
+                "with the same stages, microbatches and recomputation. Plan with "
                 code { "--memory" } " to simulate one: it is often a little slower."
             }
         }

@@ -28,7 +28,14 @@ pub fn section(plan: &Plan) -> Markup {
         div.cards {
             div.card {
                 h3 { "Predicted step" }
-                p.figure { (seconds(predicted.step_seconds)) small { "compute alone: " (seconds(predicted.floor_seconds)) } }
+                p.figure {
+                    (seconds(predicted.step_seconds))
+                    @if predicted.floor_seconds > 0.0 {
+                        small title="If compute alone took time and were shared evenly" {
+                            "floor " (seconds(predicted.floor_seconds))
+                        }
+                    }
+                }
                 (bar(times.clone().map(|(class, _, own)| (class, own)), predicted.step_seconds))
                 (legend(times.map(|(class, name, own)| (class, format!("{name} {}", seconds(own))))))
             }
@@ -39,7 +46,7 @@ pub fn section(plan: &Plan) -> Markup {
                 (legend(kinds.map(|(kind, own)| (kind, format!("{kind} {}", bytes(own))))))
             }
             div.card {
-                h3 { "Model FLOPs utilisation" }
+                h3 title="Model FLOPs utilisation" { "MFU" }
                 p.figure { (percent(predicted.mfu)) }
                 (bar([("backward", predicted.mfu)], 1.0))
                 ul.legend { @for rate in rates(predicted) { li { (rate) } } }
@@ -91,7 +98,11 @@ fn baselines(plan: &Plan) -> Markup {
     html! {
         table {
             tr { th { "Against the baselines" } th.number { "step" } th {} th.number { "peak" } th {} th {} }
-            tr.own { td { b.mark.chosen { "★" } "this plan" } (cells("forward", predicted.step_seconds, predicted.peak_bytes)) td {} }
+            tr.own {
+                td { b.mark.chosen { "★" } "this plan" }
+                (cells("forward", predicted.step_seconds, predicted.peak_bytes))
+                td {}
+            }
             @for (index, own) in plan.baselines.iter().enumerate() {
                 tr {
                     td { b.mark { (letter(index)) } code { (own.recipe) } }
