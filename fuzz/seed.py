@@ -15,6 +15,8 @@ import torch
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
+import shardwise
+
 Seeds = Iterator[str | bytes]
 LARGEST = 1 << 16
 
@@ -87,6 +89,10 @@ def nccl_tests() -> Seeds:
         yield "\n".join(lines)
 
 
+def strategies() -> Seeds:
+    yield shardwise.plan("testdata/mindspore/wide-deep.mindir", cluster="cpu:2").export("mindspore")
+
+
 NODES = {"costs": [[1, 9], [7, 2, 30]], "usages": [[8, 1], [2, 5, 1]], "intervals": [[0, 2], [1, 3]]}
 PROBLEM = {"nodes": NODES, "edges": {"nodes": [[0, 1]], "costs": [[5, 0, 0, 0, 4, 0]]}, "usage_limit": 10}
 TABLE = "[[table]]\nname = 'tables.{0, 2-3}'\n"
@@ -94,10 +100,12 @@ SEEDS = {
     "arrays": arrays(),
     "cluster": [b"devices = 64\n" + bytes(text) for text in files("crates/cost/**/*.toml")],
     "decoder": [re.sub(rb"layers = \d+", b"layers = 2", bytes(text)) for text in files("examples/decoder-*.toml")],
+    "mindir": files("testdata/mindspore/*.mindir"),
     "nccl_tests": nccl_tests(),
     "notations": [
         "dp=2,fsdp=4,zero=2,sp=1,recompute=full",
         "8x8",
+        "[64@0, 1, 8@1*4*128]+2",
         "[[2,4],[4,1]]",
         "((8,),)",
         "?16%4x8:bf16:param",
@@ -110,9 +118,11 @@ SEEDS = {
     "onnx": onnx(),
     "op": op(),
     "pins": ["# norms\n*=[[2,1,1],[1],[1]]\n", "*=[[2,1,1]]->[[1,1,2]]\r\n'ln.*' = ((2,),)"],
+    "plan": files("testdata/plans/*.json"),
     "problem": [json.dumps({"problem": PROBLEM})],
     "pt2": pt2(),
     "rules": [*files("examples/*.rules"), "Mix: ... k, +k n -> ... n | whole n\ncom.acme::Rank: batch-parallel"],
+    "strategies": strategies(),
     "tables": [
         TABLE + "ids_per_sample = 4\ndistinct = 0.3\nhit_rate = 0.9\nplacement = 'rows'\ndevices = [1, 0]",
         TABLE + "placement = 'fields'\nfields = [10, 20]\nhost = true\ncache = 0.2",

@@ -54,6 +54,7 @@ fn a_write_that_fails_leaves_the_earlier_file() {
         (&*format!("{PLAN} -o"), true),
         (&format!("{PLAN} --emit-problem"), false),
         ("verify $ROOT/testdata/models/cases/control.onnx --dim batch=2 --cluster cpu:2 --save", false),
+        ("report plan.json -o", false),
         ("export plan.json --to torchrec -o", false),
         ("calibrate run.log --preset h100 --node-size 8 -o", true),
     ] {

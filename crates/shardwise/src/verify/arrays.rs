@@ -16,6 +16,7 @@ use crate::Error;
 
 /// Every element is widened to 8 bytes, and `verify` runs only what fits in a few GiB.
 const MOST_MEBIBYTES: u64 = 512;
+const RECORDS: &str = "it holds records, not numbers";
 
 /// Named arrays, each with its element type.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -69,6 +70,20 @@ pub(super) fn numpy_name(dtype: DType) -> String {
     format!("{sort}{}", 8 * dtype.bytes())
 }
 
+/// Parsing a header takes twice as long for each bracket inside another, and an array of numbers has just two.
+fn check_header(bytes: &[u8]) -> io::Result<()> {
+    let header = match bytes.get(6..).unwrap_or_default() {
+        [1, _, a, b, rest @ ..] => rest.get(..u16::from_le_bytes([*a, *b]).into()),
+        [_, _, a, b, 0, 0, rest @ ..] => rest.get(..u16::from_le_bytes([*a, *b]).into()),
+        _ => None,
+    };
+    match header.map(|header| header.iter().filter(|byte| b"([{".contains(byte)).count()) {
+        None => Err(io::Error::other("it is damaged, or is no .npy array")),
+        Some(3..) => Err(io::Error::other(RECORDS)),
+        Some(_) => Ok(()),
+    }
+}
+
 fn read(bytes: &[u8]) -> io::Result<(DType, Values)> {
     fn array<T: Deserialize, U: Clone>(file: NpyFile<&[u8]>, widen: fn(T) -> U) -> io::Result<ArrayD<U>> {
         let shape =
@@ -79,8 +94,9 @@ fn read(bytes: &[u8]) -> io::Result<(DType, Values)> {
         }
         Ok(ArrayD::from_shape_vec(shape, elements).map_err(io::Error::other)?.as_standard_layout().into_owned())
     }
+    check_header(bytes)?;
     let file = NpyFile::new(bytes)?;
-    let npyz::DType::Plain(ty) = file.dtype() else { return Err(io::Error::other("it holds records, not numbers")) };
+    let npyz::DType::Plain(ty) = file.dtype() else { return Err(io::Error::other(RECORDS)) };
     Ok(match (ty.type_char(), ty.size_field()) {
         (TypeChar::Bool, _) => (DType::Bool, Values::Int(array::<bool, _>(file, i64::from)?)),
         (TypeChar::Int, 1) => (DType::I8, Values::Int(array::<i8, _>(file, i64::from)?)),
@@ -118,5 +134,15 @@ fn write(to: impl Write, dtype: DType, values: &Values) -> io::Result<()> {
         (DType::U32, Values::Int(ints)) => array(to, ints, |x| x as u32),
         (DType::U64, Values::Int(ints)) => array(to, ints, i64::cast_unsigned),
         (_, Values::Int(ints)) => array(to, ints, |x| x),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_header_of_nested_brackets_or_of_no_end_is_refused() {
+        let nested = [b"\x93NUMPY\x01\x00\xc8\x00".as_slice(), &[b'{'; 200]].concat();
+        assert_eq!(super::read(&nested).unwrap_err().to_string(), super::RECORDS);
+        assert!(super::read(b"\x93NUMPY\x02\x00\xff\xff\xff\xff{").unwrap_err().to_string().contains("damaged"));
     }
 }
