@@ -1,13 +1,13 @@
 //! Builds a graph one operator at a time, folding small constants and leaving out what changes nothing.
 
+mod known;
+mod shorthand;
+
 use std::sync::Arc;
 
 use itertools::Itertools;
-use ndarray::{ArrayD, arr0, arr1};
-use shardwise_graph::{
-    DType, Graph, Imbalance, Op, Operator, OperatorId, Source, TensorId, TensorType, Values,
-    ops::{Cast, Expand, Range, Reduce, Reduction, Reshape, Slice, SliceRange, Transpose},
-};
+use ndarray::{arr0, arr1};
+use shardwise_graph::{DType, Graph, Imbalance, Op, Operator, OperatorId, Source, TensorId, TensorType, Values};
 
 use crate::{
     bounds,
@@ -192,140 +192,4 @@ fn is_quick(op: &Op, inputs: &[&TensorType], outputs: &[&TensorType]) -> bool {
 
 fn is_small(ty: &TensorType) -> bool {
     ty.shape.iter().map(|&size| size.max(1)).product::<u64>() <= FOLD_LIMIT
-}
-
-/// What is known of a tensor.
-impl Builder {
-    pub fn ty(&self, tensor: TensorId) -> &TensorType {
-        &self.graph.tensors[tensor].ty
-    }
-
-    pub fn shape(&self, tensor: TensorId) -> &[u64] {
-        &self.ty(tensor).shape
-    }
-
-    pub fn rank(&self, tensor: TensorId) -> usize {
-        self.shape(tensor).len()
-    }
-
-    pub fn dtype(&self, tensor: TensorId) -> DType {
-        self.ty(tensor).dtype
-    }
-
-    /// The sizes of a tensor that must have rank `N`.
-    pub fn sizes<const N: usize>(&self, tensor: TensorId) -> Result<[u64; N]> {
-        let shape = self.shape(tensor);
-        shape.try_into().map_err(|_| error!("an input has shape {shape:?}, but needs {N} dimensions"))
-    }
-
-    pub fn producer_id(&self, tensor: TensorId) -> Option<OperatorId> {
-        *self.producers.get(tensor.index())?
-    }
-
-    /// The operator that computes a tensor, and its inputs.
-    pub fn producer(&self, tensor: TensorId) -> Option<(&Op, &[TensorId])> {
-        let operator = &self.graph.operators[self.producer_id(tensor)?];
-        Some((&operator.op, &operator.inputs))
-    }
-
-    /// The values of a small constant. Those of larger ones are not always loaded, so they must not shape the graph.
-    pub fn values(&self, tensor: TensorId) -> Option<&Values> {
-        let tensor = &self.graph.tensors[tensor];
-        tensor.values.as_deref().filter(|_| tensor.source == Source::Constant && is_small(&tensor.ty))
-    }
-
-    pub fn int_values(&self, tensor: TensorId) -> Option<&ArrayD<i64>> {
-        match self.values(tensor)? {
-            Values::Int(array) => Some(array),
-            Values::Float(_) => None,
-        }
-    }
-
-    pub fn numbers(&self, tensor: TensorId) -> Option<Vec<f64>> {
-        Some(match self.values(tensor)? {
-            Values::Float(array) => array.iter().copied().collect(),
-            Values::Int(array) => array.iter().map(|&value| value as f64).collect(),
-        })
-    }
-
-    /// The one value that all elements of a tensor are known to have.
-    pub fn uniform(&self, mut tensor: TensorId) -> Option<f64> {
-        loop {
-            match self.producer(tensor) {
-                Some((Op::Fill(fill), _)) => return Some(fill.value),
-                Some((Op::Expand(_) | Op::Reshape(_), &[input])) => tensor = input,
-                _ => return self.numbers(tensor)?.into_iter().all_equal_value().ok(),
-            }
-        }
-    }
-}
-
-/// Shorthands for common operators.
-impl Builder {
-    pub fn reshape(&mut self, x: TensorId, shape: impl Into<Vec<u64>>) -> Result<TensorId> {
-        self.op(Reshape { shape: shape.into() }, &[x])
-    }
-
-    pub fn expand(&mut self, x: TensorId, shape: impl Into<Vec<u64>>) -> Result<TensorId> {
-        self.op(Expand { shape: shape.into() }, &[x])
-    }
-
-    pub fn transpose(&mut self, x: TensorId, permutation: &[usize]) -> Result<TensorId> {
-        self.op(Transpose { permutation: permutation.to_vec() }, &[x])
-    }
-
-    /// Swaps the last two dimensions.
-    pub fn transpose_matrices(&mut self, x: TensorId) -> Result<TensorId> {
-        let rank = self.rank(x);
-        ensure!(rank >= 2, "a tensor of shape {:?} cannot be transposed", self.shape(x));
-        self.transpose(x, &(0..rank - 2).chain([rank - 1, rank - 2]).collect_vec())
-    }
-
-    pub fn cast(&mut self, x: TensorId, to: DType) -> Result<TensorId> {
-        self.op(Cast { to }, &[x])
-    }
-
-    /// A binary operator whose second operand is a number.
-    pub fn with_scalar(&mut self, op: impl Into<Op>, x: TensorId, value: f64) -> Result<TensorId> {
-        let scalar = self.scalar(self.dtype(x), value);
-        self.op(op, &[x, scalar])
-    }
-
-    /// The integers from `start` on.
-    pub fn positions(&mut self, start: u64, length: u64) -> Result<TensorId> {
-        self.op(Range { start: start as f64, step: 1.0, length, dtype: DType::I64 }, &[])
-    }
-
-    /// A vector as a tensor of this rank, whose other dimensions have size 1.
-    pub fn along(&mut self, vector: TensorId, dimension: usize, rank: usize) -> Result<TensorId> {
-        let length = self.ty(vector).elements();
-        self.reshape(vector, (0..rank).map(|at| if at == dimension { length } else { 1 }).collect_vec())
-    }
-
-    /// A stretch of one dimension.
-    pub fn narrow(&mut self, x: TensorId, dimension: usize, start: u64, length: u64) -> Result<TensorId> {
-        let range =
-            |(at, &size)| if at == dimension { SliceRange { start, step: 1, length } } else { SliceRange::all(size) };
-        self.op(Slice { ranges: self.shape(x).iter().enumerate().map(range).collect() }, &[x])
-    }
-
-    pub fn sum_all(&mut self, x: TensorId) -> Result<TensorId> {
-        let dimensions = (0..self.rank(x)).collect();
-        self.op(Reduce { reduction: Reduction::Sum, dimensions, keep_dimensions: false }, &[x])
-    }
-
-    /// `[batch, seq, heads * d]` into `[batch, heads, seq, d]`.
-    pub fn split_heads(&mut self, x: TensorId, heads: u64) -> Result<TensorId> {
-        let [batch, seq, features] = self.sizes(x)?;
-        ensure!(heads > 0 && features.is_multiple_of(heads), "{features} features do not divide into {heads} heads");
-        let split = self.reshape(x, [batch, seq, heads, features / heads])?;
-        self.transpose(split, &[0, 2, 1, 3])
-    }
-
-    /// The inverse of [`Self::split_heads`].
-    pub fn merge_heads(&mut self, x: TensorId) -> Result<TensorId> {
-        let [batch, heads, seq, features] = self.sizes(x)?;
-        let moved = self.transpose(x, &[0, 2, 1, 3])?;
-        self.reshape(moved, [batch, seq, heads * features])
-    }
 }
