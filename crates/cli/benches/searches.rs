@@ -2,12 +2,10 @@
 //! folder of exported graphs. A job whose file is not there is skipped.
 
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::process::Command;
 
 use itertools::{Itertools, iproduct};
 use shardwise::Plan;
-use wait4::Wait4;
 
 const DEVICES: [u64; 3] = [8, 64, 512];
 /// Each model's samples for each device, a global batch that stays the same on any cluster, and its other options.
@@ -22,12 +20,6 @@ const JOBS: [(&str, u64, u64, &str); 10] = [
     ("resnet-50", 128, 256, "--loss cross-entropy"),
     ("dlrm", 1024, 4096, "--optimizer sgd"),
     ("wide-deep", 1024, 4096, ""),
-];
-const RUNS: usize = 9;
-const TIMED: [&str; 3] = [
-    "h100:64 --dim batch=64 --dim seq=2048 --search exact",
-    "h100:16384 --dim batch=4096 --dim seq=4096 --search exact",
-    "h100:16384 --dim batch=4096 --dim seq=4096 --search recursive",
 ];
 
 fn main() {
@@ -49,40 +41,17 @@ fn main() {
         let cells = DEVICES.map(|devices| cell(devices).unwrap_or("nothing fits".into()));
         println!("| {name} | {batch} | {} |", cells.join(" | "));
     }
-
-    let Some(model) = model("llama-3-70b") else { return };
-    // The jobs take turns, so that a noisy moment falls on all of them alike.
-    let rounds = (0..RUNS).map(|_| TIMED.map(|job| seconds(&model, job))).collect_vec();
-    println!("\n| llama-3-70b | median CPU seconds | median wall seconds |\n| --- | --- | --- |");
-    for (index, job) in TIMED.iter().enumerate() {
-        let sorted =
-            |clock: usize| rounds.iter().map(|round| round[index][clock]).sorted_by(f64::total_cmp).collect_vec();
-        println!("| `{job}` | {:.2} | {:.2} |", sorted(0)[RUNS / 2], sorted(1)[RUNS / 2]);
-    }
-}
-
-fn command(model: &Path, job: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_shardwise"));
-    command.arg("plan").arg(model).arg("--cluster").args(job.split_whitespace());
-    command
 }
 
 /// `None` if the exact search has no plan.
 fn compare(model: &Path, job: &str) -> Option<String> {
     let plan = |search| {
-        let output = command(model, job).args(["--json", "--search", search]).output().expect("the command runs");
+        let mut command = Command::new(env!("CARGO_BIN_EXE_shardwise"));
+        command.arg("plan").arg(model).arg("--cluster").args(job.split_whitespace());
+        let output = command.args(["--json", "--search", search]).output().expect("the command runs");
         Plan::from_json(&String::from_utf8_lossy(&output.stdout))
     };
     let (exact, recursive) = (plan("exact").ok()?, plan("recursive").expect("a plan fits"));
     let over = |measure: fn(&Plan) -> f64| 100.0 * (measure(&recursive) / measure(&exact) - 1.0);
     Some(format!("{:+.1} ({:+.1})", over(|own| own.predicted.step_seconds), over(|own| own.search.objective as f64)))
-}
-
-/// On the CPU and on the wall, reading the file included.
-fn seconds(model: &Path, job: &str) -> [f64; 2] {
-    let start = Instant::now();
-    let child = command(model, job).args(["--loss", "cross-entropy"]).stdout(Stdio::null()).spawn();
-    let used = child.and_then(|mut child| child.wait4()).expect("the command runs");
-    assert!(used.status.success(), "{job} failed");
-    [used.rusage.utime + used.rusage.stime, start.elapsed()].map(|time| time.as_secs_f64())
 }
