@@ -156,10 +156,13 @@ def random_plan(
 
 
 class Sweep(NamedTuple):
-    """By device count: the plans, with `None` where nothing fits, and their peaks or the least memory found."""
+    """By device count: the plans, with `None` where nothing fits, and their peaks or the least memory found.
+
+    A count that cannot take the options has neither, and the table says why.
+    """
 
     plans: dict[int, Plan | None]
-    peak_bytes: dict[int, int]
+    peak_bytes: dict[int, int | None]
     table: str
 
     def __str__(self) -> str:

@@ -111,7 +111,7 @@ pub fn plan(py: Python, words: Vec<OsString>, reader: Py<PyAny>, is_module: bool
 }
 
 /// A device count, its peak and its plan, if one fits.
-type Sizing = (u64, u64, Option<Plan>);
+type Sizing = (u64, Option<u64>, Option<Plan>);
 
 /// The table as the command prints it, and its rows.
 #[pyfunction]

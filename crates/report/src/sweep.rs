@@ -5,7 +5,7 @@ use shardwise::{Plan, Sizing};
 
 use crate::stages::schedule;
 use crate::summary::{accuracy, software, subject};
-use crate::table::table;
+use crate::table::{plain, table};
 use crate::units::{bytes, bytes_at_least, count, days, seconds};
 
 pub fn sweep(sizings: &[Sizing]) -> String {
@@ -15,11 +15,16 @@ pub fn sweep(sizings: &[Sizing]) -> String {
     let row = |own: &Sizing| match own.plan.as_ref().zip(first) {
         Some((plan, first)) => {
             let figures = self::figures(plan, first).into_iter().map(|(_, text)| text);
-            [own.devices.to_string(), bytes(own.peak_bytes)].into_iter().chain(figures).collect()
+            [own.devices.to_string(), bytes(plan.predicted.peak_bytes)].into_iter().chain(figures).collect()
         }
-        None => vec![own.devices.to_string(), bytes_at_least(own.peak_bytes), "does not fit".to_owned()],
+        None => match own.peak_bytes {
+            Some(least) => vec![own.devices.to_string(), bytes_at_least(least), "does not fit".to_owned()],
+            None => vec![own.devices.to_string(), "not planned".to_owned()],
+        },
     };
     let rows = table(&[heading.map(str::to_owned).collect()].into_iter().chain(sizings.iter().map(row)).collect_vec());
+    let refusal = |own: &Sizing| Some(format!("Not planned on {}: {}\n", own.devices, plain(own.refusal.as_ref()?)));
+    let rows = rows + &sizings.iter().filter_map(refusal).join("");
     let limit = bytes(sizings.first().map_or(0, |own| own.limit_bytes));
     let Some(plan) = first else {
         return format!("{rows}\nNothing fits in {limit} on each device: try more devices.\n");
@@ -30,7 +35,7 @@ pub fn sweep(sizings: &[Sizing]) -> String {
     format!(
         "{}\n{rows}\nThe figures are predictions. The fewest {} devices here that fit in {limit} each are {}; the gain is over those.\n",
         table(&facts.map(|(name, text)| vec![name.to_owned(), text])),
-        crate::table::plain(&plan.cluster.name),
+        plain(&plan.cluster.name),
         plan.cluster.devices
     )
 }

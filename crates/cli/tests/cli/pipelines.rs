@@ -46,6 +46,15 @@ fn a_sweep_keeps_the_counts_that_do_not_fit_and_gives_days_and_money() {
 }
 
 #[test]
+fn a_sweep_goes_on_past_a_count_that_cannot_take_the_options() {
+    let sweep = format!("{JOB} --cluster h100:3,4 --stages 2 --microbatches 8");
+    let rows: Vec<Value> = serde_json::from_str(&shardwise(&format!("{sweep} --json")).out).unwrap();
+    assert!(rows[0]["refusal"].is_string() && rows[0]["peak_bytes"].is_null() && rows[1]["refusal"].is_null());
+    assert_eq!(rows[1]["plan"]["pipeline"]["stages"], 2);
+    assert!(shardwise(&sweep).out.contains("Not planned on 3: 3 devices cannot make 2 equal stages"));
+}
+
+#[test]
 fn a_prediction_names_its_software_and_says_when_nothing_validates_it() {
     let summary = |more: &str| shardwise(&format!("{JOB} --recipe dp=8,microbatch=1 {more}")).out;
     let measured = summary("--cluster a100:8 --software Megatron");
@@ -66,6 +75,7 @@ fn what_cannot_be_is_refused_with_its_cause() {
         ("--cluster h100:8,16 -o plan.json", "give one device count"),
         ("--cluster h100:8 --price 2", "--tokens"),
         ("--cluster h100:8 --tokens 1,5T", "such as 15T"),
+        ("--cluster h100:4,8 --stages 3", "4 devices cannot make 3 equal stages"),
         ("--cluster h100:8 --stages 3", "cannot make 3 equal stages"),
         ("--cluster h100:8 --stages 2 --mesh 8", "the devices of one stage"),
         ("--cluster h100:8 --stages 2 --pin *.up_proj=[[8,1,1],[1,1]]", "a mesh of 4 devices"),
