@@ -23,17 +23,25 @@ pub(super) struct Seat<'a> {
 #[derive(Clone)]
 pub(super) struct Board {
     seconds: Vec<Seconds>,
+    /// The same, raised to the power.
+    powers: Vec<Seconds>,
     pub free: Vec<f64>,
     shared: f64,
     node_size: usize,
     /// Seconds are measured in this unit, so that their powers stay in range.
     unit: f64,
-    pub power: i32,
+    power: u32,
 }
 
 impl Board {
-    pub fn new(devices: usize, node_size: usize, budget: f64, unit: f64, power: i32) -> Self {
-        Self { seconds: vec![[0.0; KINDS]; devices], free: vec![budget; devices], shared: 0.0, node_size, unit, power }
+    pub fn new(devices: usize, node_size: usize, budget: f64, unit: f64, power: u32) -> Self {
+        let (seconds, free) = (vec![[0.0; KINDS]; devices], vec![budget; devices]);
+        Self { powers: seconds.clone(), seconds, free, shared: 0.0, node_size, unit, power }
+    }
+
+    pub fn set_power(&mut self, power: u32) {
+        self.power = power;
+        self.powers = self.seconds.iter().map(|&own| self.raised(own)).collect();
     }
 
     pub fn seconds(&self) -> f64 {
@@ -49,21 +57,30 @@ impl Board {
     fn add_piece(&mut self, piece: &Piece, device: usize, sign: f64) {
         self.free[device] -= sign * piece.bytes;
         self.seconds[device] = from_fn(|kind| (self.seconds[device][kind] + sign * piece.seconds[kind]).max(0.0));
+        self.powers[device] = self.raised(self.seconds[device]);
     }
 
-    fn raised(&self, seconds: f64) -> f64 {
-        (seconds / self.unit).powi(self.power)
+    /// As `powi` does it, but for all kinds at once. Placing spends most of its time here.
+    fn raised(&self, seconds: Seconds) -> Seconds {
+        let (mut square, mut product) = (seconds.map(|own| own / self.unit), [1.0; KINDS]);
+        for bit in 0..=self.power.ilog2() {
+            if self.power >> bit & 1 == 1 {
+                product = from_fn(|kind| product[kind] * square[kind]);
+            }
+            square = square.map(|own| own * own);
+        }
+        product
     }
 
     /// Of the devices' powers.
     pub fn sums(&self) -> Seconds {
-        from_fn(|kind| self.seconds.iter().map(|own| self.raised(own[kind])).sum())
+        self.powers.iter().copied().fold([0.0; KINDS], plus)
     }
 
     /// What more seconds on a device add to the sums.
     fn rise(&self, device: usize, more: Seconds) -> Seconds {
-        let own = self.seconds[device];
-        from_fn(|kind| self.raised(own[kind] + more[kind]) - self.raised(own[kind]))
+        let raised = self.raised(plus(self.seconds[device], more));
+        from_fn(|kind| raised[kind] - self.powers[device][kind])
     }
 
     /// What the means gain for each unit of the sums, but for a common factor.
@@ -84,8 +101,7 @@ impl Board {
     /// The same less what the board shares, if a table that is off the board took this seat.
     pub fn judge(&self, mut sums: Seconds, form: &Form, devices: &[usize]) -> f64 {
         for (piece, &device) in form.pieces.iter().zip(devices) {
-            let rise = self.rise(device, piece.seconds);
-            sums = from_fn(|kind| sums[kind] + rise[kind]);
+            sums = plus(sums, self.rise(device, piece.seconds));
         }
         form.shared + self.means(sums)
     }
@@ -107,10 +123,10 @@ impl Board {
             Site::Any => {
                 let seconds = form.pieces[0].seconds;
                 let least = form.pieces.iter().map(|piece| piece.bytes).fold(0.0, f64::max);
-                let slopes = self.slopes(from_fn(|kind| sums[kind] + self.raised(seconds[kind])));
+                let slopes = self.slopes(plus(sums, self.raised(seconds)));
                 let roomy = (0..self.free.len()).filter(|&device| least <= self.free[device]);
                 let judged = roomy.map(|device| (dot(slopes, self.rise(device, seconds)), device));
-                let best = judged.k_smallest_by(form.pieces.len(), |a, b| {
+                let best = judged.k_smallest_relaxed_by(form.pieces.len(), |a, b| {
                     a.0.total_cmp(&b.0).then(self.free[b.1].total_cmp(&self.free[a.1])).then(a.1.cmp(&b.1))
                 });
                 Some(best.map(|(_, device)| device).sorted().collect()).filter(fits)
@@ -149,6 +165,10 @@ impl Board {
         }
         has_swapped
     }
+}
+
+fn plus(a: Seconds, b: Seconds) -> Seconds {
+    from_fn(|kind| a[kind] + b[kind])
 }
 
 fn dot(a: Seconds, b: Seconds) -> f64 {

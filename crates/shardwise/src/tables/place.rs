@@ -19,8 +19,8 @@ use super::notes::Wish;
 /// The largest piece at the start, as a share of the mean device's time.
 const GRAINS: [f64; 4] = [f64::INFINITY, 1.0, 0.5, 0.2];
 /// Of the mean by which moves are judged, in each round.
-const POWERS: [i32; 3] = [4, 12, LAST_POWER];
-const LAST_POWER: i32 = 32;
+const POWERS: [u32; 3] = [4, 12, LAST_POWER];
+const LAST_POWER: u32 = 32;
 const SWEEPS: usize = 3;
 /// How many tables one shake takes off, and the most shakes times devices.
 const SHAKEN: usize = 4;
@@ -132,7 +132,7 @@ impl Packing<'_> {
         let mut seats = self.deal(&mut board, grain * mean, mean)?;
         let mut best = (board.clone(), seats.clone());
         for power in POWERS {
-            board.power = power;
+            board.set_power(power);
             for _ in 0..SWEEPS {
                 let has_changed = self.sweep(&mut board, &mut seats) | board.swap(&mut seats);
                 if board.seconds() < best.0.seconds() {
@@ -147,7 +147,7 @@ impl Packing<'_> {
     }
 
     fn shake<'s>(&'s self, mut board: Board, mut seats: Vec<Seat<'s>>) -> Vec<Seat<'s>> {
-        board.power = LAST_POWER;
+        board.set_power(LAST_POWER);
         let (count, mut rng, mut best) = (seats.len(), SmallRng::seed_from_u64(0), (board.seconds(), seats.clone()));
         let mut is_best = true;
         for _ in 0..(count * count / 2).min(SHAKING / self.devices) {
