@@ -28,6 +28,7 @@ pub use machine::{Machine, Stages};
 pub use memory::{Memory, Peak};
 pub use network::Network;
 pub use presets::preset_names;
+pub use routed::workspace_bytes;
 pub use schedule::{Lap, Schedule, Turn};
 pub use software::Profile;
 pub use timeline::Timing;

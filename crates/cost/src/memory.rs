@@ -5,8 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use shardwise_spmd::{Action, Buffer, BufferId, Content, Flow, Phase, Program, Step};
 
-use crate::Schedule;
-use crate::routed::Routed;
+use crate::{Schedule, routed};
 
 /// What is in memory at the peak, by kind.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -44,9 +43,12 @@ pub(crate) fn lives(program: &Program) -> Vec<(BufferId, usize, usize)> {
 }
 
 pub(crate) fn workspace_bytes(step: &Step, program: &Program, flow: &Flow) -> u64 {
-    let Action::Call(call) = &step.action else { return 0 };
-    let routed = Routed::new(flow.node(call.operator), &call.strategy, &program.mesh);
-    routed.filter(|_| call.round.is_none()).map_or(0, |routed| routed.workspace_bytes())
+    match &step.action {
+        Action::Call(call) if call.round.is_none() => {
+            routed::workspace_bytes(flow.node(call.operator), &call.strategy, &program.mesh)
+        }
+        _ => 0,
+    }
 }
 
 /// What one microbatch holds in one chunk.

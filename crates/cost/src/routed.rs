@@ -6,6 +6,15 @@ use shardwise_spmd::{Node, Pass};
 
 use crate::work::wasted_by_shape;
 
+/// What an operator holds only while it runs, beyond its operands. A routed one has all rows as they come and go, and
+/// one expert's rows between the layers.
+pub fn workspace_bytes(node: &Node, strategy: &Strategy, mesh: &Mesh) -> u64 {
+    Routed::new(node, strategy, mesh).map_or(0, |routed| {
+        let between: f64 = routed.between().map(|[given, taken]| given + 3.0 * taken).sum();
+        routed.bytes(routed.ends() + between / routed.experts) as u64
+    })
+}
+
 /// The busiest device's share.
 pub(crate) struct Routed<'a> {
     node: &'a Node,
@@ -46,12 +55,6 @@ impl<'a> Routed<'a> {
     pub fn streamed_bytes(&self, pass: Pass) -> f64 {
         let between: f64 = self.between().map(|[given, taken]| given + taken).sum();
         self.bytes(2.0 * self.ends() + between * if pass == Pass::Forward { 1.0 } else { 2.0 })
-    }
-
-    /// What it holds only while it runs: all rows as they come and go, and one expert's rows between the layers.
-    pub fn workspace_bytes(&self) -> u64 {
-        let between: f64 = self.between().map(|[given, taken]| given + 3.0 * taken).sum();
-        self.bytes(self.ends() + between / self.experts) as u64
     }
 
     /// The widths of a row before the first layer and after the last, together.

@@ -74,11 +74,6 @@ impl<'a> Shard<'a> {
         Routed::new(self.node, self.strategy, self.mesh)
     }
 
-    /// What it holds while it runs, beyond its operands and what it keeps.
-    pub fn workspace_bytes(&self) -> u64 {
-        self.routed().map_or(0, |routed| routed.workspace_bytes())
-    }
-
     /// `None` unless a windowed factor is cut.
     pub fn halo(&self) -> Option<HaloExchange> {
         let (node, halo) = (self.node, self.node.refined.halo(self.strategy, self.mesh)?);

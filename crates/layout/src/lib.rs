@@ -9,6 +9,7 @@ mod cuts;
 mod halo;
 mod layout;
 mod mesh;
+mod moves;
 mod pieces;
 mod refine;
 mod route;

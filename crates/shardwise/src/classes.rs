@@ -43,6 +43,7 @@ pub(crate) struct Classes {
     first_slot: IndexVec<TensorId, usize>,
     of_slot: Vec<ClassId>,
     pub classes: Vec<Class>,
+    samples: Option<u64>,
 }
 
 impl Classes {
@@ -64,7 +65,8 @@ impl Classes {
                 }
             }
         }
-        let mut this = Self { first_slot, of_slot: same.into_labeling(), classes: vec![Class::default(); slots] };
+        let mut this =
+            Self { first_slot, of_slot: same.into_labeling(), classes: vec![Class::default(); slots], samples: None };
         for (tensor, shape) in flow.shapes.iter_enumerated() {
             shape.part_ids().for_each(|part| this.class_mut(tensor, part).size = shape.part(part).size);
         }
@@ -73,6 +75,8 @@ impl Classes {
             class.meaning = class.meaning.min(Meaning::Residual);
         }
         this.name_inputs(flow);
+        this.samples =
+            this.classes.iter().filter(|class| class.meaning == Meaning::Batch).map(|class| class.size).max();
         this
     }
 
@@ -88,7 +92,7 @@ impl Classes {
 
     /// The size of the global batch.
     pub fn samples(&self) -> Option<u64> {
-        self.classes.iter().filter(|class| class.meaning == Meaning::Batch).map(|class| class.size).max()
+        self.samples
     }
 
     /// How the batch can be taken in microbatches, or an operator that needs all of it at once.

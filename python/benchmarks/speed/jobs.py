@@ -73,7 +73,7 @@ JOBS = [
     Job("propagate", "tiny Llama on 64", plan(TINY, 64, 8, 16) + f" {PINS}"),
     Job("propagate", "Llama-3-8B on 64", plan(LLAMA, 64, 64, 4096) + f" {PINS}"),
     Job("recipe", "Llama-3-8B on 64", plan(LLAMA, 64, 64, 4096) + " --recipe fsdp=8,tp=8"),
-    Job("untuned", "U-Net on 64", plan("made/unet.pt2", 64, 512, more="")),
+    Job("untuned", "U-Net on 64", plan("made/unet.pt2", 64, 32, more="")),
     Job("untuned", "ConvNeXt on 64", plan("made/convnext.pt2", 64, 4096, more="")),
     Job("untuned", "Swin on 64", plan("made/swin.pt2", 64, 4096, more="")),
     Job("untuned", "Whisper on 64", plan("made/whisper.pt2", 64, 256, more="")),

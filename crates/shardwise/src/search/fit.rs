@@ -113,7 +113,7 @@ impl Fit {
         if least <= limit {
             // A recipe leaves little to choose.
             if fit.best.is_none() && !is_cut_off && space.recipe.is_none() {
-                fit.best = leanest(space, &problem, &mut solver).filter(|lean| lean.peak.bytes <= limit);
+                fit.best = leanest(space, &problem, &mut solver, limit).filter(|lean| lean.peak.bytes <= limit);
             }
             fit.lower_bound = solver.lower_bound(limit);
         }

@@ -11,6 +11,9 @@ use crate::{Error, Mesh, describe};
 
 /// The simulated steps that improving it may take.
 const BUDGET: usize = 300_000;
+/// It is given up after this many of them, if it is still this much over the limit that it is wanted for.
+const PATIENCE: usize = 30_000;
+const HOPELESS: f64 = 1.05;
 /// How many meshes are searched for the least memory when nothing fits.
 const LEAN_MESHES: usize = 3;
 
@@ -23,7 +26,7 @@ impl Search<'_> {
         });
         let lean = |space: &Space| {
             let problem = space.has_plans().then(|| space.problem())?;
-            leanest(space, &problem, &mut Solver::new(&problem))
+            leanest(space, &problem, &mut Solver::new(&problem), u64::MAX)
         };
         let of_trial = |trial: &Trial| match trial.recipe {
             Some(recipe) => self.under(recipe, true, lean),
@@ -71,7 +74,7 @@ impl Search<'_> {
 
 /// On one mesh. Starts from the least that the solver can hold through the step. The solver does not see what is short-lived, so the
 /// simulator then judges changes to one kind of variable at a time.
-pub(super) fn leanest(space: &Space, problem: &Problem, solver: &mut Solver) -> Option<Candidate> {
+pub(super) fn leanest(space: &Space, problem: &Problem, solver: &mut Solver, limit: u64) -> Option<Candidate> {
     let play = |choices: Vec<usize>| {
         (Candidate::play(space, &choices, problem.evaluate(&choices).cost, Overlap::NONE), choices)
     };
@@ -91,16 +94,17 @@ pub(super) fn leanest(space: &Space, problem: &Problem, solver: &mut Solver) -> 
     let changes = ranks
         .flat_map(|rank| kinds.iter().filter_map(move |(variables, own)| Some((variables, *own.get(rank)?))))
         .collect_vec();
-    let (mut plays_left, mut untried) = (BUDGET / best.program.steps.len().max(1), changes.len());
+    let (steps, mut plays, mut untried) = (best.program.steps.len().max(1), 0, changes.len());
     for &(variables, choice) in changes.iter().cycle() {
-        if plays_left == 0 || untried == 0 {
+        let budget = if best.peak.bytes as f64 > HOPELESS * limit as f64 { PATIENCE } else { BUDGET };
+        if plays >= budget / steps || untried == 0 {
             break;
         }
         untried -= 1;
         let mut changed = choices.clone();
         variables.iter().for_each(|&variable| changed[variable] = choice);
         if changed != choices {
-            plays_left -= 1;
+            plays += 1;
             let (candidate, changed) = play(changed);
             if candidate.peak.bytes < best.peak.bytes {
                 (best, choices, untried) = (candidate, changed, changes.len());

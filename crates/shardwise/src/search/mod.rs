@@ -43,10 +43,11 @@ const WORTH_AN_AXIS: f64 = 0.005;
 /// So must microbatches or stages, which also tie the user to `step`.
 const WORTH_A_SCHEDULE: f64 = 0.01;
 
+#[derive(Clone)]
 pub(crate) struct Search<'a> {
-    /// That of the global batch, and that of one of `microbatches`.
+    /// That of the global batch, and that of one of `microbatches` if there are several.
     pub flow: &'a Flow<'a>,
-    sliced: &'a Flow<'a>,
+    sliced: Option<Arc<Flow<'a>>>,
     microbatches: u64,
     pub pinned: &'a Pinned,
     pub cluster: &'a Cluster,
@@ -60,7 +61,7 @@ pub(crate) struct Search<'a> {
     pub limit: u64,
     overlap: Overlap,
     /// Without and with the pins, by the number of axes.
-    blueprints: [[OnceLock<Blueprint>; MOST_AXES + 1]; 2],
+    blueprints: Arc<[[OnceLock<Blueprint>; MOST_AXES + 1]; 2]>,
 }
 
 pub(crate) struct Found {
@@ -91,7 +92,7 @@ impl<'a> Search<'a> {
         let (weights, classes) = (flow.graph.parameters() as f64, Classes::new(flow));
         Self {
             flow,
-            sliced: flow,
+            sliced: None,
             microbatches: 1,
             pinned,
             cluster,
@@ -138,10 +139,10 @@ impl<'a> Search<'a> {
 
     pub fn run(&self) -> Result<Found, Error> {
         self.check_pacing(self.options.recipe)?;
-        let mut usual = self.usual();
-        let mut baselines = baselines::summarise(&usual);
-        // The baselines are also candidates, unless the user has ruled them out.
+        // The baselines are also candidates, unless the user has ruled them out. Those that are shown place no table.
         let is_free = self.options.recipe.is_none() && self.pinned.is_empty();
+        let mut usual = if is_free || self.flow.tables.is_empty() { self.usual() } else { Vec::new() };
+        let mut baselines = baselines::summarise(&usual);
         usual.retain(|_| is_free && self.may_be_plain());
         let (mut trials, mut meshes) = match (self.options.recipe, self.options.search) {
             (Some(recipe), _) => (vec![self.price(recipe, true)], 0),

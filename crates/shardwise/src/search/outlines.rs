@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 
 use itertools::{Itertools, iproduct};
 use num_integer::Integer;
-use shardwise_layout::divisors;
+use shardwise_cost::Profile;
+use shardwise_layout::{Mesh, divisors};
 use shardwise_solver::{Limits, Solver};
 use shardwise_spmd::Flow;
 
@@ -35,9 +36,6 @@ pub(super) struct Outline {
     pub estimate: f64,
 }
 
-/// The flow and the search for each number of microbatches, made when first needed.
-pub(super) type Slices<T> = BTreeMap<u64, OnceLock<T>>;
-
 pub(super) struct Outlines<'a> {
     pub search: &'a Search<'a>,
     /// The least time of each segment for the global batch on one device.
@@ -48,6 +46,8 @@ pub(super) struct Outlines<'a> {
     reliefs: Vec<Relief>,
     /// With the smallest cut of the sequence first, for each number of stages and size of tensor and expert parallel.
     pub families: Vec<Vec<Recipe>>,
+    /// The search for each number of microbatches that any of them may have, made when first needed.
+    slices: BTreeMap<u64, OnceLock<Search<'a>>>,
 }
 
 impl<'a> Outlines<'a> {
@@ -67,13 +67,15 @@ impl<'a> Outlines<'a> {
         let light = flow.planned().filter(|&own| flow.node(own).refined.rule.products.is_empty());
         let light = light.map(|own| seconds[flow.node_ids[own]]).sum::<f64>()
             / floors.iter().sum::<f64>().max(f64::MIN_POSITIVE);
-        Self { search, floors, light, reliefs: reliefs.into_iter().dedup().collect(), families: families(search) }
+        let (reliefs, families) = (reliefs.into_iter().dedup().collect(), families(search));
+        let mut outlines = Self { search, floors, light, reliefs, families, slices: BTreeMap::new() };
+        let counts = outlines.families.iter().flatten().flat_map(|&recipe| outlines.microbatches(recipe));
+        outlines.slices = counts.map(|count| (count, OnceLock::new())).collect();
+        outlines
     }
 
-    /// Room for every slice that any outline may need.
-    pub fn slices<T>(&self) -> Slices<T> {
-        let counts = self.families.iter().flatten().flat_map(|&recipe| self.microbatches(recipe));
-        counts.map(|count| (count, OnceLock::new())).collect()
+    pub fn sliced(&self, microbatches: u64) -> &Search<'a> {
+        self.slices[&microbatches].get_or_init(|| self.search.sliced(microbatches))
     }
 
     /// From the most to the fewest.
@@ -90,7 +92,7 @@ impl<'a> Outlines<'a> {
     }
 
     /// The outlines of one family that could take less than `bar` seconds.
-    pub fn walk<'s>(&self, family: &[Recipe], bar: f64, sliced: impl Fn(u64) -> &'s Search<'s>) -> Vec<Outline> {
+    pub fn walk(&self, family: &[Recipe], bar: f64) -> Vec<Outline> {
         let least = |found: &[Outline]| found.iter().map(|own| own.estimate).min_by(f64::total_cmp);
         let extend = |found: &mut Vec<Outline>, more: Vec<Outline>| {
             let is_worse =
@@ -103,11 +105,7 @@ impl<'a> Outlines<'a> {
             for count in self.microbatches(recipe) {
                 let pacings =
                     self.pacings(recipe, count).filter(|&pacing| self.floor(recipe, pacing) < bar).collect_vec();
-                let more = if pacings.is_empty() {
-                    Vec::new()
-                } else {
-                    Vec::from_iter(self.best(sliced(count), recipe, &pacings))
-                };
+                let more = Vec::from_iter(self.best(recipe, &pacings));
                 if !extend(&mut found, more) {
                     break;
                 }
@@ -125,13 +123,18 @@ impl<'a> Outlines<'a> {
         [plain, Pacing { interleave, ..plain }].into_iter().dedup().filter(|pacing| pacing.schedule().is_valid())
     }
 
-    /// The step if only compute, uneven shares and the bubble took time.
+    /// The step if only compute, uneven shares and the bubble took time, or only the host.
     fn floor(&self, recipe: Recipe, pacing: Pacing) -> f64 {
         let samples = self.search.samples();
         let share = samples.div_ceil(pacing.microbatches).div_ceil(recipe.dp) as f64 / samples as f64;
-        self.floors.iter().sum::<f64>() * share / (recipe.cp * recipe.tp) as f64
-            * pacing.each()
-            * self.imbalance(pacing)
+        let compute = self.floors.iter().sum::<f64>() * share / (recipe.cp * recipe.tp) as f64;
+        (compute * pacing.each() * self.imbalance(pacing)).max(self.host_seconds(&self.search.mesh_for(recipe), pacing))
+    }
+
+    /// Each operator is launched in both passes, and more axes bring more collectives.
+    fn host_seconds(&self, mesh: &Mesh, pacing: Pacing) -> f64 {
+        let launches = ((2 + mesh.rank() / 2) * self.search.segments.planned()) as f64;
+        launches * Profile::of(self.search.flow.job.software).launch_seconds * pacing.each()
     }
 
     /// The slowest stage over the mean. A boundary misses its best place by a quarter of a segment, on average.
@@ -142,7 +145,8 @@ impl<'a> Outlines<'a> {
     }
 
     /// The best of these pacings, with as much recomputation as pays.
-    pub fn best(&self, search: &Search, recipe: Recipe, pacings: &[Pacing]) -> Option<Outline> {
+    pub fn best(&self, recipe: Recipe, pacings: &[Pacing]) -> Option<Outline> {
+        let search = self.sliced(pacings.first()?.microbatches);
         let space = free_space(search, recipe, Pacing { relief: Relief::NONE, ..pacings[0] });
         // The plain search has had one stage and one microbatch with nothing recomputed.
         let is_plain = pacings[0].stages.count == 1 && pacings[0].microbatches == 1;
@@ -160,7 +164,7 @@ impl<'a> Outlines<'a> {
         pacings: impl Iterator<Item = Pacing>,
         imbalance: impl Fn(Pacing) -> f64,
     ) -> Option<(f64, Pacing)> {
-        let (own, machine, room) = (space.prices.pacing, &space.prices.machine, room(space, self.search.limit)?);
+        let (own, room) = (space.prices.pacing, room(space, self.search.limit)?);
         let with_room = |pacing: Pacing| {
             let bytes = room as f64 + space.least_kept() as f64 * (1.0 - pacing.kept() / own.kept());
             (bytes >= space.least_bytes() as f64).then_some((pacing, bytes as u64))
@@ -169,7 +173,6 @@ impl<'a> Outlines<'a> {
         let problem = pacings.peek().map(|_| space.folded())?;
         let mut solver = Solver::new(&problem);
         let fastest = solver.solve(Limits::NONE).ok()?.cost as f64;
-        let launches = ((2 + machine.mesh.rank() / 2) * self.search.segments.planned()) as f64;
         let mut best: Option<(f64, Pacing)> = None;
         for (pacing, bytes) in pacings {
             let estimate = |cost: f64| {
@@ -177,8 +180,7 @@ impl<'a> Outlines<'a> {
                 let cost = (cost + fastest * FORWARD_SHARE * again) * pacing.each() / own.each() * imbalance(pacing);
                 match self.search.options.objective {
                     Objective::Time => {
-                        cost.max(launches * machine.profile.launch_seconds * pacing.each() * 1e9)
-                            + self.sends(space, pacing) * 1e9
+                        cost.max(self.host_seconds(space.prices.mesh(), pacing) * 1e9) + self.sends(space, pacing) * 1e9
                     }
                     Objective::Bytes => cost,
                 }

@@ -11,6 +11,8 @@ use crate::space::MOST_AXES;
 
 /// How many meshes of three axes are solved: those whose coarser meshes did best.
 pub(super) const FINE_MESHES: usize = 12;
+/// The share of the cost under which a gain is no sign of further ones.
+const NO_GAIN: f64 = 1e-3;
 /// A plan that waits for the host for this share of its step has this many meshes solved again.
 const WAITS: f64 = 0.02;
 const HOST_MESHES: usize = 4;
@@ -47,7 +49,7 @@ impl Search<'_> {
             .map(|own| own.sharding.mesh.clone())
             .filter(|mesh| mesh.rank() <= 2 || self.options.search == Method::Exact);
         let meshes = coarse.unique().take(HOST_MESHES);
-        let search = Search { is_host_bound: true, ..self.on(None, 1) };
+        let search = Search { is_host_bound: true, ..self.clone() };
         match self.options.mesh {
             Some(_) => search.try_plain(self.options.search, &[]).0,
             None => self.options.progress.map(meshes.collect(), |mesh| search.solve(&mesh, u64::MAX)),
@@ -62,7 +64,7 @@ impl Search<'_> {
         let with_axes = |axes| self.meshes_for_pins(axes);
         let mut trials = self.solve_all(with_axes(1).chain(with_axes(2)).collect(), usual, 1.0 + DOUBT);
         for axes in 3..=MOST_AXES {
-            if axes > 3 && !trials.is_empty() {
+            if (axes > 3 && !trials.is_empty()) || self.is_one_axis_enough(trials.iter().chain(usual)) {
                 break;
             }
             let promise = |fine: &Mesh| {
@@ -77,6 +79,16 @@ impl Search<'_> {
             trials.extend(self.solve_all(finer, trials.iter().chain(usual), 1.0 - WORTH_AN_AXIS));
         }
         trials
+    }
+
+    /// Where a second axis gains nothing, a third is not tried.
+    fn is_one_axis_enough<'t>(&self, trials: impl Iterator<Item = &'t Trial>) -> bool {
+        let (mut on_one, mut on_more) = (f64::INFINITY, f64::INFINITY);
+        for own in trials.filter_map(|trial| trial.fit.best.as_ref()) {
+            let least = if own.sharding.mesh.rank() == 1 { &mut on_one } else { &mut on_more };
+            *least = least.min(self.cost(own));
+        }
+        on_one * (1.0 - NO_GAIN) < on_more
     }
 
     pub(super) fn meshes_for_pins(&self, axes: usize) -> impl Iterator<Item = Mesh> {

@@ -35,9 +35,9 @@ impl Search<'_> {
         if self.options.search == Method::Propagate {
             // Its own objective counts exchanges many times over, which says nothing of time.
             let options = &Options { search: Method::Exact, ..self.options.clone() };
-            return Search { options, ..self.on(None, 1) }.with_microbatches(chosen.pacing.microbatches, widest);
+            return widest(&Search { options, ..self.sliced(chosen.pacing.microbatches) });
         }
-        self.with_microbatches(chosen.pacing.microbatches, widest)
+        widest(&self.sliced(chosen.pacing.microbatches))
     }
 
     fn record(&self, space: &Space, chosen: &Candidate, scope: Scope) -> Option<Alternatives> {

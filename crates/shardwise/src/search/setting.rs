@@ -6,7 +6,7 @@ use fixedbitset::FixedBitSet;
 use shardwise_cost::{Machine, Stages};
 use shardwise_layout::Mesh;
 use shardwise_solver::Problem;
-use shardwise_spmd::{Flow, Staging};
+use shardwise_spmd::Staging;
 
 use super::{Candidate, Search, propagate};
 use crate::pinned::Pinned;
@@ -81,24 +81,14 @@ impl<'a> Search<'a> {
         self.options.fixed_stages(self.cluster).unwrap_or(1) == 1 && self.options.microbatches.map_or(1, u64::from) == 1
     }
 
-    /// The flow of one of so many microbatches.
-    pub(super) fn slice(&self, microbatches: u64) -> Option<Flow<'a>> {
-        let batching = self.batching.as_ref().ok().filter(|_| microbatches > 1)?;
-        Some(batching.slice(self.flow, microbatches))
-    }
-
-    /// The same search on a [slice](Self::slice).
-    pub(super) fn on<'b>(&'b self, sliced: Option<&'b Flow<'b>>, microbatches: u64) -> Search<'b> {
-        let (classes, segments) = (Arc::clone(&self.classes), Arc::clone(&self.segments));
-        let (sliced, batching) = (sliced.unwrap_or(self.flow), self.batching.clone());
-        Search { sliced, microbatches, classes, segments, batching, blueprints: Default::default(), ..*self }
-    }
-
-    pub(super) fn with_microbatches<T>(&self, microbatches: u64, work: impl FnOnce(&Search) -> T) -> T {
-        match self.slice(microbatches) {
-            Some(sliced) => work(&self.on(Some(&sliced), microbatches)),
-            None => work(self),
+    /// The same search on the flow of one of so many microbatches.
+    pub(super) fn sliced(&self, microbatches: u64) -> Self {
+        if microbatches == self.microbatches {
+            return self.clone();
         }
+        let batching = self.batching.as_ref().ok().filter(|_| microbatches > 1);
+        let sliced = batching.map(|own| Arc::new(own.slice(self.flow, microbatches)));
+        Self { sliced, microbatches, blueprints: Default::default(), ..self.clone() }
     }
 
     /// The plans of one stage and one microbatch that recompute nothing.
@@ -117,9 +107,8 @@ impl<'a> Search<'a> {
     pub(super) fn under<T>(&self, recipe: Recipe, with_pins: bool, work: impl FnOnce(&Space) -> T) -> T {
         let dropped = recipe.recompute.operators(self.flow, &self.segments);
         let (mesh, pacing) = (self.mesh_for(recipe), self.pacing(recipe, Relief::of(self.flow, &dropped)));
-        self.with_microbatches(pacing.microbatches, |search| {
-            work(&search.evenly(search.paced(&mesh, pacing, recipe.on(&mesh), with_pins), dropped))
-        })
+        let search = self.sliced(pacing.microbatches);
+        work(&search.evenly(search.paced(&mesh, pacing, recipe.on(&mesh), with_pins), dropped))
     }
 
     pub(super) fn mesh_for(&self, recipe: Recipe) -> Mesh {
@@ -133,9 +122,8 @@ impl<'a> Search<'a> {
 
     /// The problem that a candidate's objective is of.
     pub fn problem_of(&self, own: &Candidate) -> Problem {
-        let space =
-            |search: &Search| search.paced(&own.sharding.mesh, own.pacing, own.axis_uses.clone(), true).problem();
-        self.with_microbatches(own.pacing.microbatches, space)
+        let search = self.sliced(own.pacing.microbatches);
+        search.paced(&own.sharding.mesh, own.pacing, own.axis_uses.clone(), true).problem()
     }
 
     pub(super) fn paced(&self, mesh: &Mesh, pacing: Pacing, uses: Option<Vec<AxisUse>>, with_pins: bool) -> Space<'_> {
@@ -170,7 +158,8 @@ impl<'a> Search<'a> {
         with_pins: bool,
         narrowing: Narrowing,
     ) -> Space<'_> {
-        let (flow, axes, with_pins) = (self.sliced, mesh.live_axes().len(), with_pins && !self.pinned.is_empty());
+        let flow = self.sliced.as_deref().unwrap_or(self.flow);
+        let (axes, with_pins) = (mesh.live_axes().len(), with_pins && !self.pinned.is_empty());
         let blueprint = self.blueprints[usize::from(with_pins)][axes].get_or_init(|| {
             let pinned = if with_pins { self.pinned } else { &Pinned::none(flow.graph) };
             // Meshes of all stages' sizes share it, so it must not depend on which comes first.

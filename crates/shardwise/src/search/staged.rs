@@ -46,14 +46,10 @@ pub(super) fn run<'t>(search: &Search, plain: impl Iterator<Item = &'t Trial> + 
         || least_cost(search, plain.clone().map(|trial| &trial.fit.too_large)) < best
         || plain.clone().any(|trial| trial.lean_bytes > search.limit);
     outlines.families.retain(|family| is_tight || family[0].pp > 1);
-    let (flows, searches) = (outlines.slices(), outlines.slices());
-    let sliced = |count: u64| {
-        searches[&count].get_or_init(|| search.on(flows[&count].get_or_init(|| search.slice(count)).as_ref(), count))
-    };
-    let ranked = rank(&outlines, sliced, best);
-    let trials = finish_best(search, &ranked, sliced, best);
+    let ranked = rank(&outlines, best);
+    let trials = finish_best(&outlines, &ranked, best);
     let best = best.min(least_cost(search, trials.iter().map(|trial| &trial.fit.best)));
-    Staged { trials, recipes: written::price(&outlines, &ranked, sliced, best) }
+    Staged { trials, recipes: written::price(&outlines, &ranked, best) }
 }
 
 /// In the units of the objective and of estimates.
@@ -63,11 +59,11 @@ fn least_cost<'c>(search: &Search, candidates: impl Iterator<Item = &'c Option<C
 }
 
 /// The outlines that may cost less than `best`, the most promising first.
-fn rank<'s>(outlines: &Outlines, sliced: impl Fn(u64) -> &'s Search<'s> + Copy + Sync, best: f64) -> Vec<Outline> {
+fn rank(outlines: &Outlines, best: f64) -> Vec<Outline> {
     let (search, progress) = (outlines.search, &outlines.search.options.progress);
     let walk = |families: Vec<&Vec<Recipe>>, bar: f64| {
         let seconds = if search.is_by_time() { bar.min(best / (1.0 + WORTH_A_SCHEDULE)) * 1e-9 } else { f64::INFINITY };
-        progress.map(families, |family| outlines.walk(family, seconds, sliced)).concat()
+        progress.map(families, |family| outlines.walk(family, seconds)).concat()
     };
     let by_estimate = |a: &Outline, b: &Outline| a.estimate.total_cmp(&b.estimate);
     let (piped, flat) = outlines.families.iter().partition(|family| family[0].pp > 1);
@@ -75,23 +71,19 @@ fn rank<'s>(outlines: &Outlines, sliced: impl Fn(u64) -> &'s Search<'s> + Copy +
     ranked.extend(walk(piped, ranked.iter().map(|own| own.estimate).fold(f64::INFINITY, f64::min)));
     ranked.retain(|own| own.estimate < best);
     let leaders = ranked.iter().copied().k_smallest_by(ALIKE, by_estimate).collect();
-    let hybrids = progress.map(leaders, |own| hybrid(outlines, sliced(own.pacing.microbatches), own));
+    let hybrids = progress.map(leaders, |own| hybrid(outlines, own));
     ranked.into_iter().chain(hybrids.into_iter().flatten()).sorted_by(by_estimate).collect()
 }
 
 /// Solves the finalists; then more, if those fell far short of their estimates; then the best with and without stages in other ways.
-fn finish_best<'s>(
-    search: &Search,
-    ranked: &[Outline],
-    sliced: impl Fn(u64) -> &'s Search<'s> + Sync,
-    best: f64,
-) -> Vec<Trial> {
-    let finish_all = |outlines: Vec<(Outline, f64)>, is_needed: bool| {
+fn finish_best(outlines: &Outlines, ranked: &[Outline], best: f64) -> Vec<Trial> {
+    let search = outlines.search;
+    let finish_all = |due: Vec<(Outline, f64)>, is_needed: bool| {
         let timely = |(place, (own, thrift)): (usize, (Outline, f64))| {
             ((is_needed && place == 0) || !search.is_late())
-                .then(|| (own, finish(sliced(own.pacing.microbatches), &own, thrift)))
+                .then(|| (own, finish(outlines.sliced(own.pacing.microbatches), &own, thrift)))
         };
-        search.options.progress.map(outlines.into_iter().enumerate().collect(), timely).into_iter().flatten()
+        search.options.progress.map(due.into_iter().enumerate().collect(), timely).into_iter().flatten()
     };
     // A mesh is solved without its recipe, so outlines that differ only in that are one.
     let distinct = ranked.iter().unique_by(|own| (search.mesh_for(own.recipe), own.pacing.microbatches)).collect_vec();
@@ -126,13 +118,14 @@ fn finish_best<'s>(
 }
 
 /// The outline with its replicas on two axes, if it gains by storing parameters cut along the inner one alone.
-fn hybrid(outlines: &Outlines, search: &Search, own: Outline) -> Option<Outline> {
+fn hybrid(outlines: &Outlines, own: Outline) -> Option<Outline> {
+    let search = outlines.search;
     let inner = divisors(own.recipe.dp).into_iter().filter(|&fsdp| 1 < fsdp && fsdp < own.recipe.dp);
     let recipes = inner.map(|fsdp| Recipe { dp: own.recipe.dp / fsdp, fsdp, ..own.recipe }).filter(Recipe::is_valid);
     let recipes =
         recipes.filter(|recipe| search.options.mesh.is_none() && search.pinned.lie_on(search.flow, &recipe.mesh()));
     let best = recipes
-        .filter_map(|recipe| outlines.best(search, recipe, &[own.pacing]))
+        .filter_map(|recipe| outlines.best(recipe, &[own.pacing]))
         .min_by(|a, b| a.estimate.total_cmp(&b.estimate));
     best.filter(|best| best.estimate < own.estimate * (1.0 - WORTH_AN_AXIS))
 }
@@ -173,27 +166,24 @@ pub(super) fn leanest(search: &Search, lean: impl Fn(&Space) -> Option<Candidate
         return Vec::new();
     }
     let outlines = Outlines::new(search);
-    let (flows, searches) = (outlines.slices(), outlines.slices());
     let keep = *search.options.recompute.unwrap_or(Recompute::Full).choices().last().expect("keeping all is a choice");
     let dropped = recomputed(search.flow, &search.segments, |_| keep);
     let relief = Relief::of(search.flow, &dropped);
     let space = |recipe: Recipe| {
         let spaces = outlines.microbatches(recipe).into_iter().map(|microbatches| {
-            let flow = flows[&microbatches].get_or_init(|| search.slice(microbatches));
-            let sliced: &Search = searches[&microbatches].get_or_init(|| search.on(flow.as_ref(), microbatches));
-            free_space(sliced, recipe, Pacing { microbatches, ..search.pacing(recipe, relief) })
+            free_space(outlines.sliced(microbatches), recipe, Pacing { microbatches, ..search.pacing(recipe, relief) })
         });
         // Pins that cut the batch may rule out the smallest microbatches.
         spaces.find_or_first(Space::has_plans).expect("a recipe has a count of microbatches")
     };
-    let bytes = |recipe: &Recipe| {
-        let space = space(*recipe);
+    let bytes = |recipe: Recipe| {
+        let space = space(recipe);
         // Stages are never as equal as the solver takes them to be.
-        (space.least_bytes() as f64 * (1.0 + recipe.pp as f64 / search.segments.len() as f64)) as u128
-            + u128::from(space.least_scratch())
+        let held = space.least_bytes() as f64 * (1.0 + recipe.pp as f64 / search.segments.len() as f64);
+        (held as u128 + u128::from(space.least_scratch()), recipe)
     };
-    let recipes =
-        outlines.families.iter().flatten().copied().sorted_by_cached_key(bytes).take(LEAN_OUTLINES).collect_vec();
+    let sized = search.options.progress.map(outlines.families.concat(), bytes);
+    let recipes = sized.into_iter().sorted_by_key(|own| own.0).take(LEAN_OUTLINES).map(|own| own.1).collect_vec();
     let of_recipe = |recipe: Recipe| {
         let space = search.evenly(space(recipe), dropped.clone());
         let even = lean(&space)?;

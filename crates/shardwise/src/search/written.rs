@@ -19,23 +19,16 @@ const HOPEFUL: usize = 8;
 const DOUBT: f64 = 1.05;
 
 /// `bar` is the least cost of any plan so far.
-pub(super) fn price<'s>(
-    outlines: &Outlines,
-    ranked: &[Outline],
-    sliced: impl Fn(u64) -> &'s Search<'s> + Sync,
-    bar: f64,
-) -> Vec<Trial> {
-    let estimated = recipes(outlines, &ranked[..ranked.len().min(OUTLINES)], sliced);
+pub(super) fn price(outlines: &Outlines, ranked: &[Outline], bar: f64) -> Vec<Trial> {
+    let estimated = recipes(outlines, &ranked[..ranked.len().min(OUTLINES)]);
     let (flat, piped): (Vec<_>, Vec<_>) = estimated.into_iter().partition(|(_, recipe)| recipe.pp == 1);
     let worthwhile = |own: Vec<(f64, Recipe)>| {
         let hopeful = own.partition_point(|&(estimate, _)| estimate * DOUBT < bar);
         own.into_iter().take(hopeful.clamp(SURE, SURE + HOPEFUL)).map(|(_, recipe)| recipe)
     };
     let search = outlines.search;
-    search
-        .options
-        .progress
-        .map([flat, piped].into_iter().flat_map(worthwhile).collect(), |recipe| to_fit(search, recipe))
+    let price = |recipe: Recipe| to_fit(outlines.sliced(recipe.microbatches(search.samples())), recipe);
+    search.options.progress.map([flat, piped].into_iter().flat_map(worthwhile).collect(), price)
 }
 
 /// With more recomputation, if that is what it takes.
@@ -52,11 +45,7 @@ fn allowed(search: &Search) -> impl Iterator<Item = Recompute> + use<> {
 }
 
 /// The outlines with all layers storing and recomputing alike and as many in each chunk, by their estimates.
-fn recipes<'s>(
-    outlines: &Outlines,
-    ranked: &[Outline],
-    sliced: impl Fn(u64) -> &'s Search<'s> + Sync,
-) -> Vec<(f64, Recipe)> {
+fn recipes(outlines: &Outlines, ranked: &[Outline]) -> Vec<(f64, Recipe)> {
     let search = outlines.search;
     let relief = |own: Recompute| (own, Relief::of(search.flow, &own.operators(search.flow, &search.segments)));
     let reliefs = allowed(search).map(relief).collect_vec();
@@ -80,7 +69,7 @@ fn recipes<'s>(
         };
         let estimate = |recipe: Recipe| {
             let mesh = search.mesh_for(recipe);
-            let space = sliced(count).paced(&mesh, plain, recipe.on(&mesh), false);
+            let space = outlines.sliced(count).paced(&mesh, plain, recipe.on(&mesh), false);
             let (estimate, pacing) = outlines.cheapest(&space, pacings.clone(), |own| {
                 outlines.even_imbalance(own) * per_chunk(own.interleave as usize)
             })?;

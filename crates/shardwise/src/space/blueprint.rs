@@ -8,7 +8,7 @@ use indexmap::IndexSet;
 use itertools::Itertools;
 use rustc_hash::FxBuildHasher;
 use shardwise_graph::{FactorKind, Kept, OperatorId, TensorId};
-use shardwise_layout::{PartId, Shape};
+use shardwise_layout::{PartId, RefinedRule, Shape};
 use shardwise_spmd::{Element, Flow, NodeId, Root};
 use smallvec::SmallVec;
 
@@ -170,6 +170,12 @@ impl Blueprint {
     }
 }
 
+/// The first input that every strategy reads as it does this one. A concatenation may have thousands.
+fn first_alike(refined: &RefinedRule, input: usize) -> usize {
+    let reading = |input: usize| (&refined.inputs[input], refined.rule.inputs[input].added_once);
+    (0..input).find(|&earlier| reading(earlier) == reading(input)).unwrap_or(input)
+}
+
 struct Draft<'a> {
     flow: &'a Flow<'a>,
     classes: &'a Classes,
@@ -227,7 +233,13 @@ impl<'a> Draft<'a> {
                 true => node.kept().contains(&Kept::Input(input)),
                 false => self.is_routed_again(root),
             };
-            self.link(root, (variable, Side::Input(id, input)), parts, node.inputs[input].gradient, again);
+            self.link(
+                root,
+                (variable, Side::Input(id, first_alike(&node.refined, input))),
+                parts,
+                node.inputs[input].gradient,
+                again,
+            );
         }
         for (index, &output) in own.outputs.iter().enumerate() {
             self.sources[output] = Some((variable, Side::Output(id, index)));

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
-use shardwise_cost::Shard;
+use shardwise_cost::{Shard, workspace_bytes};
 use shardwise_graph::Kept;
 use shardwise_layout::{Layout, Layouts, Placement, Strategy};
 use shardwise_solver::Choice;
@@ -22,22 +23,32 @@ pub(super) struct Domain {
     /// An operator's strategies, or the layouts of a tensor's gradient, which imply its value's.
     rows: Vec<Layout>,
     pub choices: Vec<Choice>,
-    /// For each choice, an index into `ways` for each tensor that it holds.
-    picks: Vec<Picks>,
+    /// Indices into `ways`, and each choice's run of them. A row's choices share a run, each with one more pick.
+    picks: Vec<u32>,
+    runs: Vec<Range<usize>>,
     /// With the input that each is for.
     ways: Vec<(usize, Way)>,
     /// For each row, the least of its bytes that are activations.
     kept: Vec<u64>,
 }
 
-type Picks = SmallVec<[u32; 4]>;
-
-/// A row with some of its tensors held.
-#[derive(Clone)]
+/// A row with some of its tensors held, each in its fastest way.
+#[derive(Default)]
 struct Offer {
     cost: u64,
+    bytes: u128,
+    /// The least of its bytes that are activations.
+    kept: u64,
+    picks: SmallVec<[u32; 4]>,
+    /// What each change to a leaner way costs, and the bytes that it frees.
+    economies: SmallVec<[Pick; 8]>,
+}
+
+#[derive(Clone, Copy)]
+struct Pick {
+    way: u32,
+    cost: u64,
     bytes: u64,
-    picks: Picks,
 }
 
 impl Domain {
@@ -46,7 +57,7 @@ impl Domain {
         match kind {
             Kind::Operator(kind) if kind.is_lookup => {
                 let Strategy(row) = tables::strategy(&flow.nodes[kind.node], prices.mesh());
-                domain.add_row(row, vec![Offer { cost: 0, bytes: 0, picks: Picks::new() }], 0, 0);
+                domain.add_row(row, Offer::default(), 0);
             }
             Kind::Operator(kind) => domain.add_strategies(kind, flow, prices, recipe, allowed),
             Kind::Tensor(kind) => domain.add_layouts(kind, flow, prices, recipe, allowed),
@@ -66,27 +77,24 @@ impl Domain {
         self.kept.iter().copied().min().unwrap_or(0)
     }
 
-    fn kept_by(&self, held: Held, ways: &Range<usize>) -> u64 {
-        self.ways[ways.clone()].iter().map(|(_, way)| way.bytes).min().filter(|_| !held.is_parameter).unwrap_or(0)
-    }
-
     /// Each row's layouts at one end of a link.
-    pub fn layouts(&self, flow: &Flow, side: Side) -> Vec<Layouts> {
-        let of_row = |row: &Layout| match side {
+    pub fn layouts(&self, flow: &Flow, side: Side) -> impl Iterator<Item = Layouts> {
+        let of_row = move |row: &Layout| match side {
             Side::Input(node, input) => flow.nodes[node].refined.input(input, &Strategy(row.clone())),
             Side::Output(node, output) => flow.nodes[node].refined.output(output, &Strategy(row.clone())),
             Side::Tensor => Layouts { value: row.summed(), gradient: row.clone() },
         };
-        self.rows.iter().map(of_row).collect()
+        self.rows.iter().map(of_row)
     }
 
     pub fn strategy(&self, choice: usize) -> Strategy {
         Strategy(self.rows[self.choices[choice].row as usize].clone())
     }
 
-    /// What a choice holds, with the input that each is.
+    /// What a choice holds, with the input that each is. Of two for one input, the later counts.
     pub fn holdings(&self, choice: usize) -> impl Iterator<Item = (usize, &Holding)> {
-        self.picks[choice].iter().map(|&way| &self.ways[way as usize]).map(|(input, way)| (*input, &way.holding))
+        let picks = self.picks[self.runs[choice].clone()].iter();
+        picks.map(|&way| &self.ways[way as usize]).map(|(input, way)| (*input, &way.holding))
     }
 
     fn add_strategies(
@@ -103,6 +111,7 @@ impl Domain {
             if held.is_parameter { refined.inputs[input].shape.elements() as f64 } else { 0.0 }
         };
         let all_weights: f64 = kind.held.iter().map(|&(input, held)| weights(input, held)).sum();
+        let parameters = kind.held.iter().filter(|(_, held)| held.is_parameter).map(|&(input, _)| input).collect_vec();
         let mut known = FxHashMap::<(usize, Layouts), Range<usize>>::default();
 
         let options = |axis: usize| match recipe {
@@ -118,25 +127,21 @@ impl Domain {
             let shard = Shard::new(node, &strategy, prices.mesh());
             let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| prices.compute(&shard, pass));
             let own = node.kept().filter(|kept| !matches!(kept, Kept::Input(_)));
-            let mut offers = vec![Offer {
-                cost: forward
-                    + backward
-                    + prices.again(node, forward)
-                    + prices.statistics(node, &strategy, &shard)
-                    + prices.halos(&shard),
-                bytes: prices.kept_bytes(own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add)),
-                picks: Picks::new(),
-            }];
-            let mut kept = offers[0].bytes;
+            let kept = prices.kept_bytes(own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add));
+            let cost = forward
+                + backward
+                + prices.again(node, forward)
+                + prices.statistics(node, &strategy, &shard)
+                + prices.halos(&shard);
+            let mut offer = Offer { cost, bytes: kept.into(), kept, ..Offer::default() };
             for &(input, held) in &kind.held {
                 let holder = Holder { shape: &refined.inputs[input].shape, held, job: flow.job, prices, recipe };
                 let ways = known.entry((input, refined.input(input, &strategy)));
                 let ways = ways.or_insert_with_key(|(_, used)| self.add_ways(input, holder.ways(used))).clone();
-                kept = kept.saturating_add(self.kept_by(held, &ways));
                 let share = weights(input, held) / all_weights.max(1.0);
-                offers = self.hold(&offers, ways, prices, [forward, backward].map(|own| (own as f64 * share) as u64));
+                self.hold(&mut offer, held, ways, prices, [forward, backward].map(|own| (own as f64 * share) as u64));
             }
-            let is_parameter = |input| kind.held.iter().any(|&(own, held)| own == input && held.is_parameter);
+            let is_parameter = |input| parameters.binary_search(&input).is_ok();
             let inputs = node
                 .inputs
                 .iter()
@@ -144,8 +149,9 @@ impl Domain {
                 .map(|(at, &element)| scratch(shard.input_bytes[at], element, is_parameter(at)));
             let outputs =
                 node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| scratch(bytes, element, false));
-            let scratch = inputs.chain(outputs).fold(shard.workspace_bytes(), u64::saturating_add);
-            self.add_row(strategy.0.clone(), offers, scratch, kept);
+            let scratch =
+                inputs.chain(outputs).fold(workspace_bytes(node, &strategy, prices.mesh()), u64::saturating_add);
+            self.add_row(strategy.0.clone(), offer, scratch);
         }
     }
 
@@ -170,14 +176,14 @@ impl Domain {
         for row in Layout::combinations(prices.mesh(), options) {
             let size = kind.shape.largest_shard(&row, prices.mesh()).saturating_mul(element.dtype.bytes());
             let sums = (kind.terms + usize::from(kind.is_output)).saturating_sub(1) as u64;
-            let offer = Offer {
+            let mut offer = Offer {
                 cost: if element.gradient {
                     sums * prices.local(|machine| machine.add_seconds(size as f64))
                 } else {
                     0
                 },
-                bytes: if kind.is_output && flow.job.inference { size } else { 0 },
-                picks: Picks::new(),
+                bytes: if kind.is_output && flow.job.inference { size.into() } else { 0 },
+                ..Offer::default()
             };
             let used = Layouts { value: row.summed(), gradient: row.clone() };
             let ways = match &kind.pin {
@@ -185,11 +191,13 @@ impl Domain {
                 Some(TensorPin::Stored(counts)) => holder.pinned_ways(&used, counts),
                 _ => holder.ways(&used),
             };
+            if ways.is_empty() {
+                continue;
+            }
             let ways = self.add_ways(0, ways);
-            let kept = self.kept_by(kind.held, &ways);
             // A shared parameter is needed early and its gradient is finished late, so nothing hides its collectives.
-            let offers = self.hold(&[offer], ways, prices, [0, 0]);
-            self.add_row(row, offers, scratch(size, element, kind.held.is_parameter), kept);
+            self.hold(&mut offer, kind.held, ways, prices, [0, 0]);
+            self.add_row(row, offer, scratch(size, element, kind.held.is_parameter));
         }
     }
 
@@ -199,28 +207,52 @@ impl Domain {
         first..self.ways.len()
     }
 
-    /// Joins each offer with each way to hold one more tensor, whose collectives hide behind `compute`.
-    fn hold(&self, offers: &[Offer], ways: Range<usize>, prices: &Prices, compute: [u64; 2]) -> Vec<Offer> {
-        let join = |(offer, index): (&Offer, usize)| {
+    /// Adds one more tensor, whose collectives hide behind `compute`.
+    fn hold(&self, offer: &mut Offer, held: Held, ways: Range<usize>, prices: &Prices, compute: [u64; 2]) {
+        let pick = |index: usize| {
             let way = &self.ways[index].1;
             let waiting = |pass: usize| {
                 let usual = prices.behind(way.each[pass], compute[pass]);
                 usual + prices.once(prices.behind(way.each[pass] + way.once[pass], compute[pass]) - usual)
             };
-            let cost = way.cost + waiting(0) + waiting(1);
-            let picks = offer.picks.iter().copied().chain([index as u32]).collect();
-            Offer { cost: offer.cost + cost, bytes: offer.bytes.saturating_add(way.bytes), picks }
+            Pick { way: index as u32, cost: way.cost + waiting(0) + waiting(1), bytes: way.bytes }
         };
-        worthwhile(itertools::iproduct!(offers, ways).map(join).collect())
+        let hull = worthwhile(ways.map(pick));
+        let (fastest, leanest) = (hull[0], hull[hull.len() - 1]);
+        offer.cost += fastest.cost;
+        offer.bytes += u128::from(fastest.bytes);
+        offer.kept = offer.kept.saturating_add(if held.is_parameter { 0 } else { leanest.bytes });
+        offer.picks.push(fastest.way);
+        offer.economies.extend(hull.iter().tuple_windows().map(|(faster, leaner)| leaner.after(faster)));
     }
 
-    fn add_row(&mut self, row: Layout, offers: Vec<Offer>, scratch: u64, kept: u64) {
-        self.kept.push(kept);
-        for Offer { cost, bytes, picks } in offers {
-            self.choices.push(Choice { row: self.rows.len() as u32, cost, bytes, scratch });
-            self.picks.push(picks);
+    /// Its choices make the economies one by one, from the one that frees a byte most cheaply.
+    fn add_row(&mut self, layout: Layout, offer: Offer, scratch: u64) {
+        let Offer { mut cost, mut bytes, kept, picks, mut economies } = offer;
+        let (row, first) = (self.rows.len() as u32, self.picks.len());
+        economies.sort_by(|a, b| a.price().total_cmp(&b.price()));
+        self.picks.extend(picks);
+        for economy in [None].into_iter().chain(economies.into_iter().map(Some)) {
+            if let Some(economy) = economy {
+                (cost, bytes) = (cost + economy.cost, bytes - u128::from(economy.bytes));
+                self.picks.push(economy.way);
+            }
+            self.choices.push(Choice { row, cost, bytes: bytes.try_into().unwrap_or(u64::MAX), scratch });
+            self.runs.push(first..self.picks.len());
         }
-        self.rows.push(row);
+        self.kept.push(kept);
+        self.rows.push(layout);
+    }
+}
+
+impl Pick {
+    /// The economy of changing to this from a faster one.
+    fn after(&self, faster: &Self) -> Self {
+        Self { way: self.way, cost: self.cost - faster.cost, bytes: faster.bytes - self.bytes }
+    }
+
+    fn price(&self) -> f64 {
+        self.cost as f64 / self.bytes as f64
     }
 }
 
@@ -235,22 +267,21 @@ fn scratch(bytes: u64, element: Element, is_parameter: bool) -> u64 {
     bytes.saturating_mul(1 + u64::from(element.gradient) * widening)
 }
 
-/// The offers that are the best at some price of memory: their lower convex hull, fastest first.
-fn worthwhile(mut offers: Vec<Offer>) -> Vec<Offer> {
-    offers.sort_by_key(|offer| (offer.cost, offer.bytes));
-    let mut hull = Vec::<Offer>::new();
-    for offer in offers {
-        if hull.last().is_some_and(|last| last.bytes <= offer.bytes) {
+/// The picks that are the best at some price of memory: their lower convex hull, fastest first.
+fn worthwhile(picks: impl Iterator<Item = Pick>) -> SmallVec<[Pick; 8]> {
+    let mut picks: SmallVec<[Pick; 32]> = picks.collect();
+    picks.sort_unstable_by_key(|pick| (pick.cost, pick.bytes, pick.way));
+    let mut hull = SmallVec::<[Pick; 8]>::new();
+    for pick in picks {
+        if hull.last().is_some_and(|last| last.bytes <= pick.bytes) {
             continue;
         }
-        while let [.., a, b] = hull.as_slice() {
-            let slope = |to: &Offer| (to.cost - a.cost) as f64 / (a.bytes - to.bytes) as f64;
-            if slope(b) <= slope(&offer) {
-                break;
-            }
+        while let [.., a, b] = hull.as_slice()
+            && b.after(a).price() > pick.after(b).price()
+        {
             hull.pop();
         }
-        hull.push(offer);
+        hull.push(pick);
     }
     hull
 }

@@ -3,6 +3,7 @@
 mod blueprint;
 mod domain;
 mod limit;
+mod links;
 mod menus;
 mod narrowing;
 mod pacing;
@@ -19,7 +20,7 @@ use shardwise_solver::{Choice, Problem, Solver, VariableId};
 use shardwise_spmd::{Flow, Sharding, Staging};
 
 pub(crate) use self::blueprint::{Blueprint, Cuttable};
-use self::blueprint::{End, KindId, LinkKind, RouterId, Subject};
+use self::blueprint::{KindId, RouterId, Subject};
 use self::domain::Domain;
 pub(crate) use self::limit::{MOST_AXES, open_classes};
 pub(crate) use self::narrowing::Narrowing;
@@ -37,6 +38,7 @@ pub(crate) struct Space<'a> {
     blueprint: &'a Blueprint,
     pub prices: Prices<'a>,
     domains: IndexVec<KindId, Domain>,
+    /// Those that some plan has needed for its routes.
     routers: IndexVec<RouterId, OnceCell<Router>>,
 }
 
@@ -98,15 +100,14 @@ impl<'a> Space<'a> {
 
     pub fn problem(&self) -> Problem {
         let (mut problem, variables) = self.unlinked();
-        let rows = |end: &End| self.domains[end.kind].rows();
-        let tables: Vec<_> = self
-            .blueprint
-            .link_kinds
-            .iter()
-            .map(|kind| problem.add_table(rows(&kind.from), rows(&kind.to), self.table(kind)))
-            .collect();
+        let mut tables = vec![None; self.blueprint.link_kinds.len()];
+        self.each_table(|links, costs| {
+            let [from, to] = self.ends(links[0]).map(|kind| self.domains[kind].rows());
+            let table = problem.add_table(from, to, costs);
+            links.iter().for_each(|&link| tables[link] = Some(table));
+        });
         for link in &self.blueprint.links {
-            problem.connect(variables[link.from], variables[link.to], tables[link.kind]);
+            problem.connect(variables[link.from], variables[link.to], tables[link.kind].expect("a link has a table"));
         }
         problem
     }
@@ -126,16 +127,17 @@ impl<'a> Space<'a> {
         };
         let mut choices: IndexVec<KindId, _> = self.domains.iter_enumerated().map(all).collect();
         let mut tables = Vec::new();
-        for (at, link) in blueprint.link_kinds.iter().enumerate() {
-            let table = self.table(link).into_iter().map(|price| times(blueprint.link_counts[at], price)).collect_vec();
-            let [from, to] = [link.from.kind, link.to.kind];
-            if from == to {
-                let diagonal = |row: u32| table[row as usize * (self.domains[to].rows() + 1)];
-                choices[to].iter_mut().for_each(|own| own.cost = own.cost.saturating_add(diagonal(own.row)));
-            } else {
-                tables.push((from, to, table));
+        self.each_table(|links, costs| {
+            for &link in links {
+                let ([from, to], count) = (self.ends(link), blueprint.link_counts[link]);
+                if from == to {
+                    let diagonal = |row: u32| times(count, costs[row as usize * (self.domains[to].rows() + 1)]);
+                    choices[to].iter_mut().for_each(|own| own.cost = own.cost.saturating_add(diagonal(own.row)));
+                } else {
+                    tables.push((from, to, costs.iter().map(|&price| times(count, price)).collect()));
+                }
             }
-        }
+        });
         let variable = |(domain, choices): (&Domain, _)| {
             let domain = problem.add_domain(domain.rows(), choices);
             problem.add_variable(domain)
@@ -148,32 +150,10 @@ impl<'a> Space<'a> {
         problem
     }
 
-    /// The price of a value's route from each row of its producer to each row of its consumer, and of its gradient's
-    /// route back.
-    fn table(&self, link: &LinkKind) -> Vec<u64> {
-        let router = self.router(link.router);
-        let indices = |end: &End| -> (Vec<_>, Vec<_>) {
-            let layouts = self.domains[end.kind].layouts(self.flow, end.side).into_iter();
-            let layouts = layouts.map(|layouts| layouts.renumber(|part| end.parts[usize::from(part)]));
-            layouts.map(|layouts| (router.index(&layouts.value), router.index(&layouts.gradient))).unzip()
-        };
-        let ((given, wanted_back), (wanted, given_back)) = (indices(&link.from), indices(&link.to));
-        let back: Vec<_> = given_back.iter().filter(|_| link.gradient).map(|&from| router.prices_from(from)).collect();
-        // Most routes lead to or from a product, and are taken again when it is.
-        let times = if link.again { 2.0 } else { 1.0 + self.prices.pacing.relief.products };
-        let mut table = Vec::with_capacity(given.len() * wanted.len());
-        for (&from, &back_to) in given.iter().zip(&wanted_back) {
-            let (row, prices) = (table.len(), router.prices_from(from));
-            table.extend(wanted.iter().map(|&to| (times * prices[to] as f64) as u64));
-            table[row..].iter_mut().zip(&back).for_each(|(price, back)| *price += back[back_to]);
-        }
-        table
-    }
-
-    fn router(&self, id: RouterId) -> &Router {
-        let kind = &self.blueprint.routers[id];
-        let price = |hop, axes, volume: u64| self.prices.hop(hop, axes, volume as f64 * kind.unit_bytes as f64);
-        self.routers[id].get_or_init(|| Router::new(&kind.shape, self.prices.mesh(), price))
+    /// The kinds of variable that a kind of link joins.
+    fn ends(&self, link: usize) -> [KindId; 2] {
+        let kind = &self.blueprint.link_kinds[link];
+        [kind.from.kind, kind.to.kind]
     }
 
     /// The route that the tables priced.
@@ -182,7 +162,7 @@ impl<'a> Space<'a> {
         let inward = |layout: &Layout| layout.renumber(|part| parts[usize::from(part)]);
         let outward =
             |part| parts.iter().position(|&own| own == part).expect("the router's parts are the root's") as PartId;
-        let route = self.router(*router).route(&inward(from), &inward(to));
+        let route = self.routers[*router].get_or_init(|| self.router(*router)).route(&inward(from), &inward(to));
         route.into_iter().map(|hop| Hop { to: hop.to.renumber(outward), ..hop }).collect()
     }
 
@@ -195,7 +175,7 @@ impl<'a> Space<'a> {
             let domain = &self.domains[variable.kind];
             match variable.subject {
                 Subject::Tensor(root) => {
-                    holdings[root] = domain.holdings(choice).next().map(|(_, holding)| holding.clone())
+                    holdings[root] = domain.holdings(choice).last().map(|(_, holding)| holding.clone())
                 }
                 Subject::Operator(operator) => {
                     strategies[operator] = Some(domain.strategy(choice));
@@ -212,8 +192,9 @@ impl<'a> Space<'a> {
 
     /// For each kind, its variables, and its choices from the one that takes the least memory.
     pub fn leanest_first(&self) -> Vec<(Vec<usize>, Vec<usize>)> {
-        let of_kind = |(kind, domain): (KindId, &Domain)| {
-            let variables = self.blueprint.variables.iter().positions(|variable| variable.kind == kind).collect_vec();
+        let mut members = index_vec![Vec::new(); self.domains.len()];
+        self.blueprint.variables.iter().enumerate().for_each(|(index, own)| members[own.kind].push(index));
+        let of_kind = |(variables, domain): (Vec<usize>, &Domain)| {
             let bytes = |&choice: &usize| {
                 let own = &domain.choices[choice];
                 own.bytes.saturating_mul(variables.len() as u64).saturating_add(own.scratch)
@@ -221,7 +202,7 @@ impl<'a> Space<'a> {
             let choices = (0..domain.choices.len()).sorted_by_key(bytes).collect();
             (variables, choices)
         };
-        self.domains.iter_enumerated().map(of_kind).collect()
+        members.into_iter().zip(&self.domains).map(of_kind).collect()
     }
 
     /// The most that any one operator works on at once under these choices.

@@ -119,20 +119,22 @@ impl<'s, 'a> Unplaced<'s, 'a> {
         let is_on_host = self.wishes.iter().any(Wish::is_on_host);
         let must_fuse = || is_on_host || !self.could_be_dense();
         let optimizer = given.optimizer.or_else(|| must_fuse().then_some(TableOptimizer::Fused));
-        let (mut baselines, mut best) =
-            rayon::join(|| plain.baselines(), || self.placed(optimizer.unwrap_or_default()));
-        let mut unchosen = None;
-        if optimizer.is_none() && !given.are_given() {
+        let (mut best, unplaced) = rayon::join(
+            || self.placed(optimizer.unwrap_or_default()),
+            || (optimizer.is_none() && !given.are_given()).then(cut),
+        );
+        let (mut baselines, mut unchosen) = (None, None);
+        if let Some(other) = unplaced {
             if let Ok((Some(flow), found)) = &best {
                 unchosen = Some(TablesPlan::new(flow, plain.cluster, &found.chosen.sharding.mesh));
             }
-            let other = cut().inspect(|(_, found)| baselines.clone_from(&found.baselines));
+            baselines = other.as_ref().ok().map(|(_, found)| found.baselines.clone());
             best = better(best, other);
         }
         if optimizer.is_none() && matches!(best, Err(Error::NothingFits(_))) {
             best = better(best, self.placed(TableOptimizer::Fused));
         }
-        let (flow, found) = best?;
+        let ((flow, found), baselines) = (best?, baselines.unwrap_or_else(|| plain.baselines()));
         let is_fused = flow.as_ref().is_some_and(|flow| flow.tables.setting.optimizer.is_fused());
         let is_fallback = is_fused && given.optimizer.is_none() && !is_on_host;
         Ok(((flow, Found { baselines, ..found }), Remarks { is_fallback, unchosen }))
