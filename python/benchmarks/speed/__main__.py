@@ -111,12 +111,16 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="run only the jobs whose feature or name has one of these")
     parser.add_argument("--faces", nargs="+", choices=FACES, default=FACES)
     parser.add_argument("--runs", type=int, default=1, help="the figures are medians of so many")
-    parser.add_argument("--data", nargs="+", type=Path, default=[], metavar="FOLDER", help="further models and problems")
+    parser.add_argument(
+        "--data", nargs="+", type=Path, default=[], metavar="FOLDER", help="further models and problems"
+    )
     parser.add_argument("--against", type=Path, metavar="COMMAND", help="another build, to time beside this one")
     options = parser.parse_args()
     jobs = [job for job in JOBS if any(word in f"{job.feature} {job.name}" for word in options.words or [""])]
     if not (jobs := [job for job in jobs if set(job.faces) & set(options.faces)]):
-        parser.error(f"no job has these words and faces; the features are {', '.join({job.feature: 0 for job in JOBS})}")
+        parser.error(
+            f"no job has these words and faces; the features are {', '.join({job.feature: 0 for job in JOBS})}"
+        )
 
     MADE.mkdir(parents=True, exist_ok=True)
     for name in WRITTEN:

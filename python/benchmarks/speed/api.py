@@ -1,4 +1,4 @@
-"""Does what a command line does through the Python API, and prints the seconds of each phase. Imports are not counted."""
+"""Does what a command line does through the Python API, and prints the seconds of each phase but the imports."""
 
 import os
 import sys
@@ -63,7 +63,7 @@ def capture(layers: str) -> None:
 
 
 def parallelize(layers: str) -> None:
-    """Rank 0 under the fake process group, with fake tensors. Its first step follows, which builds the list of calls."""
+    """Rank 0 under the fake process group, with fake tensors, and then its first step, which lists its calls."""
     import torch.distributed as dist
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.testing._internal.distributed.fake_pg import FakeStore

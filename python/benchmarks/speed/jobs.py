@@ -92,15 +92,29 @@ JOBS = [
         for times in (1, 10)
     ),
     *(
-        Job("growth", f"{count:,} {kind}tables on {devices}", plan(f"made/tables-{count}.onnx", devices, 16384, more=more))
+        Job(
+            "growth",
+            f"{count:,} {kind}tables on {devices}",
+            plan(f"made/tables-{count}.onnx", devices, 16384, more=more),
+        )
         for kind, more in [("", LOSS), ("fused ", f"{LOSS} {FUSED}")]
         for count, devices in [(26, 64), (260, 64), (2600, 64), (260, 640)]
     ),
     Job("verify", "tiny Llama on 4", f"verify {TINY} --cluster h100:4 --dim batch=8 --dim seq=16", NO_PYTHON),
-    Job("verify", "tiny Llama on 8, 20 random plans", f"verify {TINY} --cluster h100:8 --dim batch=8 --dim seq=16 --random 20", NO_PYTHON),
+    Job(
+        "verify",
+        "tiny Llama on 8, 20 random plans",
+        f"verify {TINY} --cluster h100:8 --dim batch=8 --dim seq=16 --random 20",
+        NO_PYTHON,
+    ),
     Job("verify", "a module of 2 layers on 4", "verify-module 2", PYTHON),
     Job("op", "MatMul on 8", "op MatMul --input 64x128 --input 128x32:param --cluster h100:8", NO_PYTHON),
-    Job("op", "Conv on 16,384", "op Conv --input 1024x256x66x66 --input 256x256x3x3:param --cluster h100:16384", NO_PYTHON),
+    Job(
+        "op",
+        "Conv on 16,384",
+        "op Conv --input 1024x256x66x66 --input 256x256x3x3:param --cluster h100:16384",
+        NO_PYTHON,
+    ),
     Job("solve", "tiny Llama", "solve made/tiny-problem.json", NO_PYTHON),
     Job("solve", "Llama-3-8B in 28 GiB", "solve made/8b-problem.json", NO_PYTHON),
     Job("solve", "the contest's A", "solve data/A.json.gz", NO_PYTHON),

@@ -23,7 +23,8 @@ pub(super) struct Domain {
     /// An operator's strategies, or the layouts of a tensor's gradient, which imply its value's.
     rows: Vec<Layout>,
     pub choices: Vec<Choice>,
-    /// Indices into `ways`, and each choice's run of them. A row's choices share a run, each with one more pick.
+    /// Indices into `ways`, and each choice's run of them. A row's choices share a run, each with one more pick, which
+    /// takes the place of an earlier one.
     picks: Vec<u32>,
     runs: Vec<Range<usize>>,
     /// With the input that each is for.
@@ -91,10 +92,16 @@ impl Domain {
         Strategy(self.rows[self.choices[choice].row as usize].clone())
     }
 
-    /// What a choice holds, with the input that each is. Of two for one input, the later counts.
+    /// What a choice holds, with the input that each is.
     pub fn holdings(&self, choice: usize) -> impl Iterator<Item = (usize, &Holding)> {
-        let picks = self.picks[self.runs[choice].clone()].iter();
-        picks.map(|&way| &self.ways[way as usize]).map(|(input, way)| (*input, &way.holding))
+        let mut held = SmallVec::<[(usize, &Holding); 4]>::new();
+        for (input, way) in self.picks[self.runs[choice].clone()].iter().map(|&way| &self.ways[way as usize]) {
+            match held.binary_search_by_key(input, |own| own.0) {
+                Ok(earlier) => held[earlier].1 = &way.holding,
+                Err(_) => held.push((*input, &way.holding)),
+            }
+        }
+        held.into_iter()
     }
 
     fn add_strategies(

@@ -9,6 +9,8 @@ mod narrowing;
 mod pacing;
 mod prices;
 mod storage;
+#[cfg(test)]
+mod tests;
 
 use std::cell::OnceCell;
 
@@ -175,7 +177,7 @@ impl<'a> Space<'a> {
             let domain = &self.domains[variable.kind];
             match variable.subject {
                 Subject::Tensor(root) => {
-                    holdings[root] = domain.holdings(choice).last().map(|(_, holding)| holding.clone())
+                    holdings[root] = domain.holdings(choice).next().map(|(_, holding)| holding.clone())
                 }
                 Subject::Operator(operator) => {
                     strategies[operator] = Some(domain.strategy(choice));
