@@ -1,4 +1,4 @@
-//! Does what a command line does through the Rust API, and prints the seconds of the reading and of the call.
+//! Does what a command line does through the Rust API, and prints the CPU seconds of the reading and of the call.
 //! `python/benchmarks/speed` runs it.
 
 use std::hint::black_box;
@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use clap::Parser;
+use cpu_time::ProcessTime;
 use shardwise::op::{Attributes, Input, Operator};
 use shardwise::problem_file::{self, Watch};
 use shardwise::{Cluster, Error, Model, Objective, Plan, Target, Trials};
@@ -30,6 +31,17 @@ enum Call {
     Solve {
         problem: PathBuf,
     },
+    Explain {
+        plan: PathBuf,
+        operator: Option<String>,
+    },
+    Diff {
+        a: PathBuf,
+        b: PathBuf,
+    },
+    Report {
+        plan: PathBuf,
+    },
     Export {
         plan: PathBuf,
         #[arg(long)]
@@ -38,7 +50,7 @@ enum Call {
 }
 
 fn time<I, O>(read: impl FnOnce() -> Result<I, Error>, call: impl FnOnce(&I) -> Result<O, Error>) -> Result<(), Error> {
-    let start = Instant::now();
+    let start = ProcessTime::now();
     let input = read()?;
     let read = start.elapsed();
     let output = call(&input);
@@ -74,6 +86,11 @@ fn main() -> Result<(), Error> {
             || problem_file::read(&problem),
             |instance| problem_file::solve(instance, None, Watch { deadline: None, interrupt: None, progress: None }),
         ),
+        Call::Explain { plan, operator } => {
+            time(|| Plan::load(plan), |plan| shardwise_report::explain(plan, operator.as_deref(), 6))
+        }
+        Call::Diff { a, b } => time(|| Ok((Plan::load(a)?, Plan::load(b)?)), |(a, b)| Ok(shardwise_report::diff(a, b))),
+        Call::Report { plan } => time(|| Plan::load(plan), |plan| Ok(shardwise_report::page(plan))),
         Call::Export { plan, to } => {
             let (_, target) = Target::NAMES.iter().find(|(name, _)| *name == to).expect("the target exists");
             time(|| Plan::load(plan), |plan| plan.export(*target))

@@ -20,6 +20,13 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[2]
 MADE = ROOT / "target/speed"
 OUTPUT = MADE / "output"
+FIGURES = ["CPU s", "MB", "predicted step, gap"]
+TITLES = {
+    "command": ["command, s", *FIGURES],
+    "other": ["the other command, s", *FIGURES],
+    "python": ["Python, CPU s"],
+    "rust": ["Rust, CPU s"],
+}
 NOTHING_FITS = 3
 # The unit of `ru_maxrss`.
 RESIDENT_BYTES = 1 if sys.platform == "darwin" else 1024
@@ -128,8 +135,7 @@ def main() -> None:
     built = build()
     faces = {face: built[face] for face in options.faces}
     faces |= {"other": [str(options.against.resolve())]} if options.against else {}
-    figures = ["CPU s", "MB", "predicted step, gap"]
-    titles = [title for face in faces for title in [f"{face} s", *(figures if face in ("command", "other") else [])]]
+    titles = [title for face in faces for title in TITLES[face]]
     print(f"| feature | job | {' | '.join(titles)} |\n{'| --- ' * (2 + len(titles))}|")
     for job in jobs:
         try:

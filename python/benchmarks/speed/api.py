@@ -1,4 +1,4 @@
-"""Does what a command line does through the Python API, and prints the seconds of each phase but the imports."""
+"""Does what a command line does through the Python API, and prints the CPU seconds of each phase but imports."""
 
 import os
 import sys
@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 def timed(call: Callable[[], T]) -> T:
-    start = time.perf_counter()
+    start = time.process_time()
     try:
         return call()
     finally:
-        print(time.perf_counter() - start, end=" ")
+        print(time.process_time() - start, end=" ")
 
 
 def keywords(words: list[str]) -> dict[str, Any]:
@@ -35,6 +35,20 @@ def keywords(words: list[str]) -> dict[str, Any]:
 def plan(model: str, *words: str) -> None:
     with suppress(shardwise.NothingFitsError):
         timed(lambda: shardwise.plan(model, **keywords(list(words))))
+
+
+def explain(path: str, operator: str | None = None) -> None:
+    loaded = timed(lambda: shardwise.Plan.load(path))
+    timed(lambda: loaded.explain(operator))
+
+
+def diff(*paths: str) -> None:
+    one, other = timed(lambda: [shardwise.Plan.load(path) for path in paths])
+    timed(lambda: one.diff(other))
+
+
+def report(path: str) -> None:
+    timed(timed(lambda: shardwise.Plan.load(path)).report)
 
 
 def export(path: str, _: str, target: str) -> None:

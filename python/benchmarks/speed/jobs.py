@@ -32,12 +32,16 @@ LOSS, FUSED = "--loss cross-entropy", "--table-optimizer rowwise-adagrad"
 PINS = "--search propagate --pin *.up_proj=[[8,1,1],[1,8]] --pin *.down_proj=[[8,1,8],[8,1]]"
 NO_PYTHON, PYTHON = ("command", "rust"), ("python",)
 
+# The plans that are explained, compared and reported.
+VIEWED = {
+    "tiny-llama": plan(TINY, 4, 8, 16),
+    "80-layers": plan("made/decoder-80.toml", 1024, 1024, 2048) + " --mesh 128x8",
+    "800-layers": plan("made/decoder-800.toml", 1024, 1024, 2048) + " --mesh 128x8 --memory 800GiB",
+}
 # The files in `made/` that a command writes, when its line ends with their path.
 WRITTEN = {
-    "tiny.json": plan(TINY, 4, 8, 16) + " -o",
-    "8b.json": plan(LLAMA, 64, 64, 4096) + " -o",
-    "80-layers.json": plan("made/decoder-80.toml", 64, 64, 2048) + " -o",
-    "800-layers.json": plan("made/decoder-800.toml", 1024, 1024, 2048) + " -o",
+    **{f"{name}.json": f"{line} -o" for name, line in VIEWED.items()},
+    **{f"{name}-bytes.json": f"{line} --objective bytes -o" for name, line in VIEWED.items()},
     "26-tables.json": plan(DLRM, 8, 65536, more=FUSED) + " -o",
     "2600-tables.json": plan("made/tables-2600.onnx", 64, 16384, more=FUSED) + " -o",
     "tiny-problem.json": plan(TINY, 4, 8, 16) + " --emit-problem",
@@ -100,6 +104,14 @@ JOBS = [
         for kind, more in [("", LOSS), ("fused ", f"{LOSS} {FUSED}")]
         for count, devices in [(26, 64), (260, 64), (2600, 64), (260, 640)]
     ),
+    *(
+        Job(
+            "growth",
+            f"{count} unlike blocks on 64, short of memory",
+            plan(f"made/unlike-{count}.onnx", 64, 16384) + more,
+        )
+        for count, more in [(10, " --memory 10GiB"), (100, " --memory 100GiB")]
+    ),
     Job("verify", "tiny Llama on 4", f"verify {TINY} --cluster h100:4 --dim batch=8 --dim seq=16", NO_PYTHON),
     Job(
         "verify",
@@ -118,6 +130,16 @@ JOBS = [
     Job("solve", "tiny Llama", "solve made/tiny-problem.json", NO_PYTHON),
     Job("solve", "Llama-3-8B in 28 GiB", "solve made/8b-problem.json", NO_PYTHON),
     Job("solve", "the contest's A", "solve data/A.json.gz", NO_PYTHON),
+    *(
+        Job(feature, name.replace("-", " ") + detail, line.format(f"made/{name}"))
+        for feature, detail, line in [
+            ("explain", "", "explain {}.json"),
+            ("explain", ", one operator", "explain {}.json *.layers.1.mlp.up_proj"),
+            ("diff", "", "diff {0}.json {0}-bytes.json"),
+            ("report", "", "report {}.json"),
+        ]
+        for name in VIEWED
+    ),
     Job("export", "TorchRec, 26 tables", "export made/26-tables.json --to torchrec"),
     Job("export", "TorchRec, 2,600 tables", "export made/2600-tables.json --to torchrec"),
     Job("capture", "Llama of 3 layers", "capture 3", PYTHON),

@@ -6,8 +6,10 @@ use rand::rngs::SmallRng;
 use rand::seq::IndexedRandom;
 use shardwise_graph::ops::{Binary, Concat, Gather, MatMul};
 use shardwise_graph::{DType, Graph, Op, Source, TensorId, TensorType};
+use shardwise_solver::{Limits, Solver};
 use shardwise_spmd::Flow;
 
+use super::Space;
 use crate::pinned::Pinned;
 use crate::search::Search;
 use crate::{Cluster, Model, Options, Plan};
@@ -135,15 +137,19 @@ fn tables(count: u64) -> Model {
     })
 }
 
-/// The choices that are listed and the prices that are tabled, on a mesh of two axes.
-fn work(model: &Model) -> usize {
+fn on_two_axes<T>(model: &Model, work: impl FnOnce(&Space) -> T) -> T {
     let (cluster, options) = (Cluster::load("h100:16").unwrap(), Options::default());
     let (flow, pinned) = (Flow::new(&model.graph, options.job, |_| false), Pinned::none(&model.graph));
-    let search = Search::new(&flow, &pinned, &cluster, &options);
-    let space = search.space(&"2x8".parse().unwrap(), false);
-    let mut work = space.domains.iter().map(|domain| domain.choices.len()).sum();
-    space.each_table(|_, prices| work += prices.len());
-    work
+    work(&Search::new(&flow, &pinned, &cluster, &options).space(&"2x8".parse().unwrap(), false))
+}
+
+/// The choices that are listed and the prices that are tabled.
+fn work(model: &Model) -> usize {
+    on_two_axes(model, |space| {
+        let mut work = space.domains.iter().map(|domain| domain.choices.len()).sum();
+        space.each_table(|_, prices| work += prices.len());
+        work
+    })
 }
 
 /// With the number of trials that the search made.
@@ -177,23 +183,19 @@ fn ten_times_the_layers_or_tables_take_about_ten_times_the_work() {
 }
 
 #[test]
-fn hard_graphs_get_plans_near_their_bounds_in_tight_memory_too() {
+fn hard_graphs_are_solved_near_their_bounds_with_and_without_a_limit() {
     for (name, model) in HARD {
-        let options = |memory_bytes| Options {
-            mesh: "2x8".parse().ok(),
-            microbatches: 1.try_into().ok(),
-            recompute: Some(crate::Recompute::None),
-            memory_bytes,
-            ..Options::default()
-        };
-        let model = model(24);
-        let (free, _) = plan(&model, 16, options(None));
-        let (tight, _) = plan(&model, 16, options(Some(free.predicted.peak_bytes * 9 / 10)));
-        for (plan, allowed) in [(free, 0.001), (tight, 0.1)] {
-            let gap = 1.0 - plan.search.lower_bound as f64 / plan.search.objective as f64;
-            assert!((0.0..=allowed).contains(&gap), "{name}: a gap of {gap}");
-            assert!(plan.predicted.peak_bytes <= plan.predicted.limit_bytes, "{name}");
-        }
+        on_two_axes(&model(24), |space| {
+            let problem = space.problem();
+            let mut solver = Solver::new(&problem);
+            let free = solver.solve(Limits::NONE).unwrap();
+            let tight =
+                solver.solve(Limits { bytes: free.bytes.midpoint(space.least_bytes()), ..Limits::NONE }).unwrap();
+            for (found, allowed) in [(free, 0.001), (tight, 0.1)] {
+                let gap = 1.0 - found.lower_bound as f64 / found.cost as f64;
+                assert!((0.0..=allowed).contains(&gap), "{name}: a gap of {gap}");
+            }
+        });
     }
 }
 
