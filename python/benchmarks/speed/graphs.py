@@ -2,6 +2,7 @@
 
 import random
 from itertools import pairwise
+from typing import Any
 
 import onnx
 from onnx import TensorProto, helper
@@ -24,9 +25,9 @@ class Builder:
         self.weights.append(weight)
         return weight.name
 
-    def add(self, kind: str, *inputs: str, **attributes: object) -> str:
+    def add(self, kind: str, *inputs: str, **attributes: Any) -> str:
         name = f"{kind.lower()}{len(self.nodes)}"
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))  # type: ignore[arg-type]
+        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 
     def linear(self, x: str, inputs: int, outputs: int) -> str:

@@ -34,7 +34,7 @@ NO_PYTHON, PYTHON = ("command", "rust"), ("python",)
 
 # The plans that are explained, compared and reported.
 VIEWED = {
-    "tiny-llama": plan(TINY, 4, 8, 16),
+    "tiny-Llama": plan(TINY, 4, 8, 16),
     "80-layers": plan("made/decoder-80.toml", 1024, 1024, 2048) + " --mesh 128x8",
     "800-layers": plan("made/decoder-800.toml", 1024, 1024, 2048) + " --mesh 128x8 --memory 800GiB",
 }
