@@ -72,10 +72,10 @@ class Plan:
     def to_json(self) -> str:
         return self.native.to_json()
 
-    def export(self, to: str, path: str | os.PathLike[str] | None = None) -> str:
+    def export(self, to: str, path: str | os.PathLike[str] | None = None, wrapper: str | None = None) -> str:
         """What `shardwise export --to` gives, which is also written to `path`."""
-        text = self.native.export(to, path)
-        for difference in json.loads(text).get("differences", ()):
+        text, differences = self.native.export(to, path, wrapper)
+        for difference in differences:
             warnings.warn(difference, stacklevel=2)
         return text
 

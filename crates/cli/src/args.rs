@@ -15,7 +15,7 @@ use crate::values::{binding, duration, named, objectives, one_of, price, tokens}
 
 #[derive(Parser)]
 pub struct JobArgs {
-    /// A .onnx or .pt2 file, a decoder description (.toml), or a Hugging Face folder, config.json or hf:NAME (these three need the Python package). Weights are not needed
+    /// A .onnx, .pt2 or .mindir file, a decoder description (.toml), or a Hugging Face folder, config.json or hf:NAME (these three need the Python package). Weights are not needed
     pub model: PathBuf,
     /// A preset and a device count, such as h100:64, or a cluster file (.toml); several counts, as in h100:8,64,512, are compared
     #[arg(long)]

@@ -47,7 +47,7 @@ pub enum Command {
     ]))]
     Calibrate(calibrate::CalibrateArgs),
     /// Write a saved plan in the terms of another system
-    #[command(after_help = examples(&["shardwise export plan.json --to torchrec -o placement.json"]))]
+    #[command(after_help = examples(&["shardwise export plan.json --to torchrec -o placement.json", "shardwise export plan.json --to mindspore --wrapper network-GPT -o strategies.json"]))]
     Export(export::ExportArgs),
     /// Print a script that completes commands and options in a shell
     #[command(after_help = examples(&["shardwise completions bash > ~/.local/share/bash-completion/completions/shardwise"]))]

@@ -15,6 +15,9 @@ pub struct ExportArgs {
     /// The system that is to read it
     #[arg(long, ignore_case = true, value_parser = one_of(Target::NAMES))]
     to: Target,
+    /// For MindSpore: what training cells put after Default/ in each name. TrainOneStepCell around a cell of class GPT puts network-GPT
+    #[arg(long, value_name = "LEVELS")]
+    wrapper: Option<String>,
     /// [default: standard output]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -22,10 +25,14 @@ pub struct ExportArgs {
 
 pub fn run(args: &ExportArgs) -> Result<String, Error> {
     let plan = Plan::load(&args.plan)?;
+    let plan = if let Some(levels) = &args.wrapper { plan.inside(levels)? } else { plan };
     let text = match &args.output {
         Some(path) => plan.export_to(args.to, path).map(|()| String::new()),
         None => plan.export(args.to),
     }?;
+    for line in plan.settings() {
+        let _ = writeln!(io::stderr(), "needs: {line}");
+    }
     for difference in plan.differences(args.to) {
         let _ = writeln!(io::stderr(), "warning: {difference}");
     }

@@ -43,6 +43,8 @@ pub(crate) struct Builder {
     pub clamped: Vec<Clamp>,
     /// The graph will be trained in the model's place, so it must round and mask just as the model does.
     pub is_exact: bool,
+    /// Each operator stays as it is given, even one that could be folded or left out.
+    is_literal: bool,
     /// What routed experts are given.
     pub imbalance: Imbalance,
     /// Of the operators that follow, until they get another name.
@@ -56,6 +58,10 @@ pub(crate) struct Builder {
 impl Builder {
     pub fn exact() -> Self {
         Self { is_exact: true, ..Self::default() }
+    }
+
+    pub fn literal() -> Self {
+        Self { is_literal: true, ..Self::default() }
     }
 
     /// Sets the name and scope of the operators that follow. The clean-up makes names unique.
@@ -113,10 +119,13 @@ impl Builder {
         limits::check_operands(inputs.len().max(types.len()))?;
         types.iter().try_for_each(limits::check_type)?;
         bounds::check_lookup(self, &op, inputs)?;
-        if let Some(folded) = self.fold(&op, inputs, &types)? {
+        if !self.is_literal
+            && let Some(folded) = self.fold(&op, inputs, &types)?
+        {
             return Ok(folded);
         }
-        if let [ty] = &types[..]
+        if !self.is_literal
+            && let [ty] = &types[..]
             && let Some(simpler) = simplify::operator(self, &op, inputs, ty)?
         {
             return Ok(vec![simpler]);

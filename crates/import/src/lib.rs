@@ -1,6 +1,6 @@
 //! Model files into graphs.
 //!
-//! [`load`] reads an ONNX file, a `.pt2` file or a decoder description, binds its symbolic sizes, and recognises
+//! [`load`] reads an ONNX, `.pt2` or MindIR file or a decoder description, binds its symbolic sizes, and recognises
 //! attention, norms, activations and routed experts from their decomposed forms. It needs no weights.
 
 mod aten;
@@ -14,6 +14,7 @@ mod file;
 mod freeze;
 mod limits;
 mod loss;
+pub mod mindir;
 mod names;
 mod onnx;
 mod passes;
@@ -59,17 +60,31 @@ pub struct Options {
     pub imbalance: Imbalance,
 }
 
+impl Options {
+    fn rules(&self) -> error::Result<Rules> {
+        Ok(self.rules.as_deref().map(Rules::read).transpose()?.unwrap_or_default())
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loss {
     CrossEntropy,
 }
 
-const FORMATS: &str = "an ONNX file (.onnx), an exported PyTorch program (.pt2) or a decoder description (.toml)";
+const FORMATS: &str = "an ONNX file (.onnx), an exported PyTorch program (.pt2), a MindIR file (.mindir) or a decoder description (.toml)";
 
 /// Reads a model file into its forward graph.
 pub fn load(path: &Path, options: &Options) -> Result<Graph, ImportError> {
-    let rules = options.rules.as_deref().map(Rules::read).transpose()?.unwrap_or_default();
-    read(path, options, &rules).map_err(|cause| error!("{}: {cause}", path.display()))
+    read(path, options, &options.rules()?).map_err(|cause| error!("{}: {cause}", path.display()))
+}
+
+/// Reads a MindIR file into its forward graph and MindSpore's view of its operators. `None` for any other file.
+pub fn load_mindir(path: &Path, options: &Options) -> Option<Result<(Graph, Vec<mindir::Primitive>), ImportError>> {
+    let read = |rules| {
+        let model = contents(path).and_then(|bytes| mindir::read(bytes, folder(path), options, &rules));
+        model.map_err(|cause| error!("{}: {cause}", path.display()))
+    };
+    path.extension()?.eq_ignore_ascii_case("mindir").then(|| options.rules().and_then(read))
 }
 
 /// A model's inputs before any size is bound. A file that cannot be read has none, and [`load`] says why.
@@ -97,8 +112,9 @@ fn read(path: &Path, options: &Options, rules: &Rules) -> error::Result<Graph> {
     let bytes = contents(path)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
     let (mut builder, loss) = if extension == "onnx" {
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-        (onnx::read(bytes, folder.unwrap_or(Path::new(".")), options, rules)?, options.loss)
+        (onnx::read(bytes, folder(path), options, rules)?, options.loss)
+    } else if extension == "mindir" {
+        return Ok(mindir::read(bytes, folder(path), options, rules)?.0);
     } else if extension == "pt2" {
         return aten::read(bytes, options, rules);
     } else if extension == "toml" {
@@ -108,6 +124,10 @@ fn read(path: &Path, options: &Options, rules: &Rules) -> error::Result<Graph> {
     };
     append_loss(&mut builder, loss)?;
     finish(builder, options, rules)
+}
+
+fn folder(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 fn append_loss(builder: &mut Builder, loss: Option<Loss>) -> error::Result<()> {

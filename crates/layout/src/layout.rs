@@ -144,6 +144,11 @@ impl Layout {
         self.clone().repeat(self.partial_axes())
     }
 
+    /// The same cuts, partial where this is repeated and repeated where it is partial.
+    pub fn dual(&self, mesh: &Mesh) -> Self {
+        self.summed().partial(self.repeated_axes() & mesh.live_axes())
+    }
+
     /// The same on a mesh with one more axis at its end, which cuts before all others if it cuts.
     pub fn with_last_axis(&self, last: Placement) -> Self {
         let mut longer = self.deepened(last, 1);

@@ -14,6 +14,17 @@ pub enum Move {
 }
 
 impl Move {
+    /// The move whose matrix is this one's transpose. That of a slice pads with zeros.
+    pub fn transposed(self) -> Self {
+        match self {
+            Self::Slice => Self::Zero,
+            Self::Zero => Self::Slice,
+            Self::Exchange(Collective::AllGather) => Self::Exchange(Collective::ReduceScatter),
+            Self::Exchange(Collective::ReduceScatter) => Self::Exchange(Collective::AllGather),
+            own => own,
+        }
+    }
+
     /// The name in plan files.
     pub fn name(self) -> &'static str {
         match self {

@@ -1,6 +1,5 @@
 //! A tensor's shape, split into the parts that layouts cut.
 
-use std::fmt::Write;
 use std::ops::Range;
 
 use smallvec::SmallVec;
@@ -99,18 +98,19 @@ impl Shape {
     /// A layout as plan files write it: `[64@0, 4096, 8@1*4*128]` has its first dimension cut along axis 0, and the
     /// first of its last dimension's three parts along axis 1. `+2` after it would mean partial along axis 2.
     pub fn notation(&self, layout: &Layout) -> String {
-        let mut text = String::from("[");
+        let mut text = String::with_capacity(32) + "[";
+        let mut number = itoa::Buffer::new();
         for dimension in 0..self.rank {
             text += if dimension == 0 { "" } else { ", " };
             let mut separator = "";
             for part in self.parts_of(dimension) {
-                let _ = write!(text, "{}{}", std::mem::replace(&mut separator, "*"), self.part(part).size);
-                layout.axes_on(part).iter().for_each(|axis| _ = write!(text, "@{axis}"));
+                text.extend([std::mem::replace(&mut separator, "*"), number.format(self.part(part).size)]);
+                layout.axes_on(part).iter().for_each(|&axis| text.extend(["@", number.format(axis)]));
             }
             text += if separator.is_empty() { "1" } else { "" };
         }
         text.push(']');
-        layout.partial_axes().iter().for_each(|axis| _ = write!(text, "+{axis}"));
+        layout.partial_axes().iter().for_each(|axis| text.extend(["+", number.format(axis)]));
         text
     }
 

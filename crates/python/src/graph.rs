@@ -69,7 +69,7 @@ impl Program {
         let options = ModelOptions { loss, freeze, trainable, rules, imbalance, ..Default::default() };
         let imported =
             py.detach(|| self.0.import(&shapes, &options, &text.unwrap_or_default(), outputs)).map_err(refusal)?;
-        let model = Model { name, graph: imported.graph, capture: serde_json::from_str(record).ok() };
+        let model = Model { capture: serde_json::from_str(record).ok(), ..Model::new(name, imported.graph) };
         Ok(Graph { model, outputs: imported.outputs, updates: imported.updates })
     }
 }

@@ -41,13 +41,15 @@ impl Plan {
         self.0.to_json()
     }
 
-    fn export(&self, to: &str, path: Option<PathBuf>) -> PyResult<String> {
+    /// The text, and where the target will differ from what was priced.
+    fn export(&self, to: &str, path: Option<PathBuf>, wrapper: Option<&str>) -> PyResult<(String, Vec<String>)> {
         let known = Target::NAMES.iter().map(|own| own.0).collect::<Vec<_>>().join(" or ");
         let &(_, target) = (Target::NAMES.iter().find(|own| own.0.eq_ignore_ascii_case(to)))
             .ok_or_else(|| BadInputError::new_err(format!("a plan is exported to {known}, and not to '{to}'")))?;
-        path.map_or(Ok(()), |path| self.0.export_to(target, path))
-            .and_then(|()| self.0.export(target))
-            .map_err(exception)
+        let wrapped = wrapper.map(|levels| self.0.clone().inside(levels)).transpose().map_err(exception)?;
+        let plan = wrapped.as_ref().unwrap_or(&self.0);
+        let text = path.map_or(Ok(()), |path| plan.export_to(target, path)).and_then(|()| plan.export(target));
+        Ok((text.map_err(exception)?, plan.differences(target)))
     }
 
     /// Refuses a plan that `parallelize` cannot run.

@@ -152,6 +152,8 @@ impl Writer<'_> {
             notes.extend(scope.follows_recipe.then(|| {
                 format!("Only strategies that follow the recipe are compared. A plan with --mesh {mesh} compares all.")
             }));
+            let near = "Only strategies that differ from the plan's by one halving are compared.";
+            notes.extend(scope.is_near.then(|| near.to_owned()));
             notes.extend((!scope.fixed_axes.is_empty()).then(|| {
                 format!("Along {}, operators keep to what their like do in the plan.", axes(&scope.fixed_axes))
             }));

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use shardwise::plan_file::{Baseline, Conflict, ConflictKind, Prediction};
-use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software};
+use shardwise::{Method, Optimizer, Plan, Precision, Recipe, Software, Target};
 
 use crate::cuts::cuts;
 use crate::stages::{schedule, stages};
@@ -20,9 +20,16 @@ pub fn summary(plan: &Plan) -> String {
         Some(cuts(plan)),
         tables(plan),
         Some(baselines(plan)),
+        needs(plan),
         Some(notes(plan)),
     ];
     sections.into_iter().flatten().join("\n")
+}
+
+fn needs(plan: &Plan) -> Option<String> {
+    let remarks = plan.differences(Target::MindSpore).into_iter().map(|own| format!("# {own}."));
+    let lines = plan.settings().into_iter().chain(remarks).map(|line| format!("  {}\n", plain(&line)));
+    plan.mindspore.as_ref().map(|_| format!("MindSpore needs, beside the exported strategies\n{}", lines.format("")))
 }
 
 pub(crate) fn subject(plan: &Plan) -> String {
@@ -123,6 +130,7 @@ pub(crate) fn particulars(plan: &Plan) -> impl Iterator<Item = (&'static str, St
 
 pub(crate) fn software(plan: &Plan) -> String {
     let reach = match plan.job.software {
+        _ if plan.mindspore.is_some() => "in place of MindSpore's graph mode, to which nothing was fitted",
         Software::TorchEager => "whose kernels parallelize runs (it has not been timed on a GPU)",
         Software::TorchCompile => "which parallelize(compile=True) uses (it has not been timed on a GPU)",
         _ => "whose kernels parallelize does not have, so it will not reach this",
@@ -197,6 +205,7 @@ pub(crate) fn notes(plan: &Plan) -> String {
         Method::Recursive => (" recursively", "on this mesh"),
         Method::Propagate => (" by propagating the pins", "for propagation on this mesh"),
     };
+    let within = if plan.mindspore.is_some() { "among them" } else { within };
     let within = if plan.recipe.is_some() { "for this recipe" } else { within };
     let quality = match gap {
         0.0 => format!("its objective is the least possible {within}"),
@@ -206,7 +215,11 @@ pub(crate) fn notes(plan: &Plan) -> String {
     let time = seconds(search.seconds);
     let searched = format!(
         "Searched {}{how} in {time}",
-        if search.meshes == 1 { "1 mesh".to_owned() } else { format!("{} meshes", search.meshes) }
+        match search.meshes {
+            _ if plan.mindspore.is_some() => "MindSpore's strategies".to_owned(),
+            1 => "1 mesh".to_owned(),
+            meshes => format!("{meshes} meshes"),
+        }
     );
     let mut text = match plan.recipe {
         Some(_) if search.meshes == 0 && plan.tables.is_some() => {

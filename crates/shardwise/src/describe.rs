@@ -63,6 +63,7 @@ pub(crate) fn plan(model: &Model, search: &Search, found: &Found, start: Instant
         parameters,
         tables: None,
         unchosen_tables: None,
+        mindspore: None,
         routes: chosen.program.steps.iter().flat_map(|step| transfers(flow, &chosen.program, step)).collect(),
         inputs: record::inputs(flow, &chosen.program),
         holdings: record::holdings(flow, &chosen.sharding),

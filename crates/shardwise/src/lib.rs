@@ -17,6 +17,7 @@ mod describe;
 mod error;
 mod export;
 mod floor;
+mod mindspore;
 mod model;
 pub mod op;
 mod options;
@@ -69,13 +70,16 @@ pub use crate::verify::{Arrays, Outcome, Trials, Verdict, verify, verify_model};
 /// The same input gives the same plan whatever the number of threads, unless a deadline cuts the search short.
 pub fn plan(model: &Model, cluster: &Cluster, options: &Options) -> Result<Plan, Error> {
     let start = Instant::now();
-    let (flow, pinned) = prepare(model, cluster, options)?;
     if options.tokens.is_some() && model.tokens().is_none() {
         return Err(Error::Options(format!(
             "{} takes no batch of token ids, so tokens say nothing of its steps: leave them out",
             model.name
         )));
     }
+    if model.is_for_mindspore() {
+        return mindspore::plan(model, cluster, options, start);
+    }
+    let (flow, pinned) = prepare(model, cluster, options)?;
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
     let ((placed, found), remarks) = options.install(|| Unplaced::new(&search)?.solve())??;
     let search = placed.as_ref().map(|flow| search.with_tables(flow)).unwrap_or(search);
@@ -97,6 +101,9 @@ pub fn price(
     options: &Options,
     recipes: Vec<Recipe>,
 ) -> Result<Vec<Option<Baseline>>, Error> {
+    if model.is_for_mindspore() {
+        return mindspore::price(model, cluster, options, recipes);
+    }
     let (flow, pinned) = prepare(model, cluster, options)?;
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
     options.install(|| options.progress.map(recipes, |recipe| search.baseline(recipe)))

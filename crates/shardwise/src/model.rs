@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use shardwise_graph::{Graph, Source, Tensor};
+use shardwise_import::mindir::Primitive;
 
 use crate::{Error, ModelOptions};
 
@@ -13,14 +14,27 @@ pub struct Model {
     pub graph: Graph,
     /// How the Python package captured it from a module, which the plan keeps so that it can be captured again.
     pub capture: Option<serde_json::Value>,
+    /// Only a MindIR model has them, and it is planned within what MindSpore accepts.
+    pub primitives: Vec<Primitive>,
 }
 
 impl Model {
-    /// Reads an ONNX file, a `.pt2` file or a decoder description.
+    pub fn new(name: impl Into<String>, graph: Graph) -> Self {
+        Self { name: name.into(), graph, capture: None, primitives: Vec::new() }
+    }
+
+    /// Reads an ONNX, `.pt2` or MindIR file, or a decoder description.
     pub fn load(path: impl AsRef<Path>, options: &ModelOptions) -> Result<Self, Error> {
         let path = path.as_ref();
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { name, graph: shardwise_import::load(path, options)?, capture: None })
+        Ok(match shardwise_import::load_mindir(path, options).transpose()? {
+            Some((graph, primitives)) => Self { primitives, ..Self::new(name, graph) },
+            None => Self::new(name, shardwise_import::load(path, options)?),
+        })
+    }
+
+    pub(crate) fn is_for_mindspore(&self) -> bool {
+        !self.primitives.is_empty()
     }
 
     fn inputs(&self) -> impl Iterator<Item = (&Tensor, &[Option<String>])> {

@@ -47,11 +47,15 @@ impl fmt::Display for Pin {
 }
 
 impl Pin {
-    /// Reads one pin a line. A `#` that starts a line or follows a space starts a comment.
+    /// Reads MindSpore's strategy file, or one pin a line. A `#` that starts a line or follows a space starts a comment.
     pub fn read_all(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
         let path = path.as_ref();
         let text = shardwise_text::read(path)
             .map_err(|cause| Error::Options(format!("cannot read the pins in {}: {cause}", path.display())))?;
+        if text.trim_start().strip_prefix('{').is_some_and(|rest| rest.trim_start().starts_with('"')) {
+            let pins = crate::mindspore::pins::read(&text);
+            return pins.map_err(|cause| Error::Options(format!("{}: {cause}", path.display())));
+        }
         let parse = |(number, line): (usize, &str)| {
             line.parse().map_err(|cause| Error::Options(format!("{}, line {number}: {cause}", path.display())))
         };

@@ -25,15 +25,18 @@ pub fn solve(instance: &Instance, threads: Option<NonZeroUsize>, watch: Watch) -
 /// Writes the problem that the plan's objective and lower bound are about, if the options ask for it.
 pub(crate) fn emit(search: &Search, found: &Found) -> Result<(), Error> {
     let Some(path) = &search.options.emit_problem else { return Ok(()) };
-    let problem = search.problem_of(&found.chosen);
+    write(path, &search.problem_of(&found.chosen), search.limit)
+}
+
+pub(crate) fn write(path: &Path, problem: &shardwise_solver::Problem, limit: u64) -> Result<(), Error> {
     output::stream(path, |file| {
         let mut file = BufWriter::new(file);
         if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz")) {
             let mut zipped = GzEncoder::new(&mut file, Compression::fast());
-            problem.write(search.limit, &mut zipped)?;
+            problem.write(limit, &mut zipped)?;
             zipped.finish()?;
         } else {
-            problem.write(search.limit, &mut file)?;
+            problem.write(limit, &mut file)?;
         }
         file.flush()
     })

@@ -113,7 +113,7 @@ fn cut(last_uses: &[usize], range: Range<usize>, longest: usize, bounds: &mut Ve
 }
 
 /// A module's path up to its first number.
-fn layer(scope: &str) -> Option<&str> {
+pub(crate) fn layer(scope: &str) -> Option<&str> {
     let ends = scope.match_indices('.').map(|(end, _)| end).chain([scope.len()]);
     ends.map(|end| &scope[..end]).find(|path| path.rsplit('.').next().is_some_and(|word| word.parse::<u64>().is_ok()))
 }

@@ -74,11 +74,28 @@ impl<'a> Flow<'a> {
 
     /// A placed table is no root, and its lookups are planned.
     pub fn with_tables(graph: &'a Graph, job: Job, is_pinned: impl Fn(OperatorId) -> bool, tables: Tables) -> Self {
-        let Refinement { shapes, rules } = Refinement::of(graph);
-        let elements: IndexVec<TensorId, _> =
-            (dtypes(graph, &rules, job).into_iter().zip(gradients(graph, &rules, job)))
-                .map(|(dtype, gradient)| Element { dtype, gradient })
-                .collect();
+        let refinement = Refinement::of(graph);
+        let dtypes = dtypes(graph, &refinement.rules, job);
+        Self::typed(graph, job, refinement, dtypes, is_pinned, tables)
+    }
+
+    /// Every operator is planned, and every tensor has the graph's own type.
+    pub fn as_written(graph: &'a Graph, job: Job) -> Self {
+        let dtypes = graph.tensors.iter().map(|tensor| tensor.ty.dtype).collect();
+        Self::typed(graph, job, Refinement::of(graph), dtypes, |_| true, Tables::default())
+    }
+
+    fn typed(
+        graph: &'a Graph,
+        job: Job,
+        Refinement { shapes, rules }: Refinement,
+        dtypes: Vec<DType>,
+        is_pinned: impl Fn(OperatorId) -> bool,
+        tables: Tables,
+    ) -> Self {
+        let elements: IndexVec<TensorId, _> = (dtypes.into_iter().zip(gradients(graph, &rules, job)))
+            .map(|(dtype, gradient)| Element { dtype, gradient })
+            .collect();
         let mut flow = Self {
             graph,
             job,

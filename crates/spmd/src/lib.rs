@@ -22,7 +22,7 @@ pub use check::{CheckError, check, check_blocks};
 pub use flow::{Flow, Role, Root, Use};
 pub use interpret::{Difference, Reference, Run, RunError, interpret};
 pub use job::{Job, Optimizer, Precision, Software};
-pub use lower::{Overlap, lower};
+pub use lower::{Overlap, lower, lower_transposed};
 pub use node::{Element, Node, NodeId};
 pub use program::{Action, Buffer, BufferId, Call, Content, Pass, Phase, Program, Step, When};
 pub use random::random_sharding;

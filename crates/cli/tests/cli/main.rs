@@ -4,6 +4,7 @@ mod calibrate;
 mod cases;
 #[cfg(target_os = "linux")]
 mod endings;
+mod mindspore;
 mod op;
 mod op_families;
 mod oracle;

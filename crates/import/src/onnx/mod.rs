@@ -9,7 +9,7 @@ mod lower;
 mod opaque;
 mod order;
 mod origin;
-mod proto;
+pub(crate) mod proto;
 mod reader;
 mod scope;
 pub(crate) mod single;

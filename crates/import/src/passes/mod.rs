@@ -38,9 +38,13 @@ pub(crate) fn clean_up(mut builder: Builder) -> Result<Graph> {
     ];
     rewrite::sweep(&mut builder, &rules);
     causal::mark(&mut builder);
+    builder.graph = prune::unused(builder.graph);
+    merge::common(&mut builder.graph);
+    name_and_prune(builder)
+}
+
+pub(crate) fn name_and_prune(builder: Builder) -> Result<Graph> {
     let mut graph = prune::unused(builder.graph);
-    merge::common(&mut graph);
-    let mut graph = prune::unused(graph);
     naming::outputs(&mut graph, builder.output_names)?;
     naming::operators(&mut graph);
     Ok(graph)

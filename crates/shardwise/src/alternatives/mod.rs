@@ -46,6 +46,9 @@ pub struct Cutting {
 pub struct Scope {
     /// Each axis does what a recipe says.
     pub follows_recipe: bool,
+    /// Only strategies that differ from the plan's by one halving are kept.
+    #[serde(default)]
+    pub is_near: bool,
     /// These axes do as in the plan, because the whole problem is too large to keep.
     pub fixed_axes: Vec<usize>,
 }

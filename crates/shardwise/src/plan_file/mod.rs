@@ -12,6 +12,7 @@ pub use shardwise_cost::trace;
 
 pub use self::packed::Packed;
 pub use crate::alternatives::Alternatives;
+pub use crate::mindspore::record::{MindSporePlan, NamedStrategy};
 pub use crate::tables::record::{TablePlan, TablesPlan};
 use crate::{Cluster, Cuts, Job, Memory, Method, Objective};
 
@@ -49,6 +50,9 @@ pub struct Plan {
     /// The best placement, if cutting the tables along the mesh was faster. Only `export` reads it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unchosen_tables: Option<TablesPlan>,
+    /// Only for a MindIR model.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mindspore: Option<MindSporePlan>,
     /// Every change of layout, in the order in which they start.
     pub routes: Vec<Transfer>,
     pub inputs: Vec<InputPlan>,

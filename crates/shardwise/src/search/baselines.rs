@@ -46,8 +46,5 @@ pub(super) fn unsqueezed(trial: &Trial) -> Option<Baseline> {
 }
 
 fn line(trial: &Trial) -> Option<Baseline> {
-    let (recipe, candidate) = (trial.recipe?, trial.fit.best.as_ref().or(trial.fit.too_large.as_ref())?);
-    let (fits, step_seconds, peak_bytes) =
-        (trial.fit.best.is_some(), candidate.timing.step_seconds, candidate.peak.bytes);
-    Some(Baseline { recipe: recipe.to_string(), fits, step_seconds, peak_bytes })
+    trial.fit.line(trial.recipe?)
 }

@@ -4,10 +4,12 @@
 //! lowered by what the simulator added to its last answer, until an answer fits.
 
 use shardwise_cost::{Machine, Peak, Stages, Timing};
-use shardwise_solver::{Limits, Solver, Unsolved};
+use shardwise_solver::{Limits, Problem, Solver, Unsolved};
 use shardwise_spmd::{Overlap, Program, Sharding, lower};
 
 use super::lean::leanest;
+use crate::Recipe;
+use crate::plan_file::Baseline;
 use crate::recipe::AxisUse;
 use crate::space::{Pacing, Space};
 
@@ -46,7 +48,52 @@ impl Candidate {
     }
 }
 
-pub(super) struct Fit {
+/// Plans that the solver chooses among and the simulator plays.
+pub(crate) trait Plans {
+    /// `None` if pins leave some variable no choice.
+    fn problem(&self) -> Option<Problem>;
+    fn play(&self, choices: &[usize], objective: u64, overlap: Overlap) -> Candidate;
+    fn overlap(&self) -> Overlap;
+    fn is_recipe(&self) -> bool;
+    /// No plan holds less through the step.
+    fn least_bytes(&self) -> u64;
+    /// In every plan, some operator works on this much at once.
+    fn least_scratch(&self) -> u64;
+    /// Sets of like variables, each with its choices from the one that takes the least memory.
+    fn leanest_first(&self) -> Vec<(Vec<usize>, Vec<usize>)>;
+}
+
+impl Plans for Space<'_> {
+    fn problem(&self) -> Option<Problem> {
+        self.has_plans().then(|| self.problem())
+    }
+
+    fn play(&self, choices: &[usize], objective: u64, overlap: Overlap) -> Candidate {
+        Candidate::play(self, choices, objective, overlap)
+    }
+
+    fn overlap(&self) -> Overlap {
+        self.prices.overlap
+    }
+
+    fn is_recipe(&self) -> bool {
+        self.recipe.is_some()
+    }
+
+    fn least_bytes(&self) -> u64 {
+        self.least_bytes()
+    }
+
+    fn least_scratch(&self) -> u64 {
+        self.least_scratch()
+    }
+
+    fn leanest_first(&self) -> Vec<(Vec<usize>, Vec<usize>)> {
+        self.leanest_first()
+    }
+}
+
+pub(crate) struct Fit {
     /// The fastest that fits.
     pub best: Option<Candidate>,
     /// The fastest when memory is ignored, if that is over the limit.
@@ -59,13 +106,10 @@ impl Fit {
     pub const IMPOSSIBLE: Self = Self { best: None, too_large: None, lower_bound: u64::MAX };
 
     /// Plans whose objective is `cutoff` or more are not wanted.
-    pub fn find(space: &Space, limit: u64, cutoff: u64) -> Self {
-        if !space.has_plans() {
-            return Self::IMPOSSIBLE;
-        }
-        let problem = space.problem();
+    pub fn find(space: &impl Plans, limit: u64, cutoff: u64) -> Self {
+        let Some(problem) = space.problem() else { return Self::IMPOSSIBLE };
         let mut solver = Solver::new(&problem);
-        let (least, overlap) = (space.least_bytes(), space.prices.overlap);
+        let (least, overlap) = (space.least_bytes(), space.overlap());
         let mut fit = Self::IMPOSSIBLE;
         let mut limits = Limits { cutoff, ..Limits::NONE };
         // The solver's bytes in the leanest answer that was over the limit.
@@ -79,7 +123,7 @@ impl Fit {
                     break;
                 }
             };
-            let candidate = Candidate::play(space, &solution.choices, solution.cost, overlap);
+            let candidate = space.play(&solution.choices, solution.cost, overlap);
             let peak = candidate.peak.bytes;
             let room = limit.saturating_sub(peak.saturating_sub(solution.bytes));
             if peak <= limit {
@@ -100,24 +144,31 @@ impl Fit {
             // A little more each time, so that the rounds do not creep.
             limits.bytes = room.saturating_sub((limit / 1000) << round);
             if limits.bytes < least {
-                let unhurried = Candidate::play(space, &solution.choices, solution.cost, Overlap::NONE);
+                let unhurried = space.play(&solution.choices, solution.cost, Overlap::NONE);
                 if unhurried.peak.bytes <= limit {
                     fit.offer(unhurried);
                     break;
                 }
-                limits.scratch = (space.scratch(&solution.choices) / 2).max(space.least_scratch());
+                limits.scratch = (problem.evaluate(&solution.choices).scratch / 2).max(space.least_scratch());
                 limits.bytes = least.midpoint(limit.min(solution.bytes));
                 too_many = u64::MAX;
             }
         }
         if least <= limit {
             // A recipe leaves little to choose.
-            if fit.best.is_none() && !is_cut_off && space.recipe.is_none() {
+            if fit.best.is_none() && !is_cut_off && !space.is_recipe() {
                 fit.best = leanest(space, &problem, &mut solver, limit).filter(|lean| lean.peak.bytes <= limit);
             }
             fit.lower_bound = solver.lower_bound(limit);
         }
         fit
+    }
+
+    /// As the baseline of a recipe.
+    pub fn line(&self, recipe: Recipe) -> Option<Baseline> {
+        let own = self.best.as_ref().or(self.too_large.as_ref())?;
+        let (step_seconds, peak_bytes) = (own.timing.step_seconds, own.peak.bytes);
+        Some(Baseline { recipe: recipe.to_string(), fits: self.best.is_some(), step_seconds, peak_bytes })
     }
 
     pub fn offer(&mut self, candidate: Candidate) {

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 use shardwise_solver::{Limits, Problem, Solver, Unsolved};
 use shardwise_spmd::Overlap;
 
-use super::{Candidate, Fit, Search, Trial, conflicts, meshes, staged};
+use super::{Candidate, Fit, Plans, Search, Trial, conflicts, meshes, staged};
 use crate::space::{MOST_AXES, Space};
 use crate::{Error, Mesh, describe};
 
@@ -25,7 +25,7 @@ impl Search<'_> {
             (trial.lean_bytes == u64::MAX, trial.mesh.rank() > 2, trial.lean_bytes, trial.mesh.rank())
         });
         let lean = |space: &Space| {
-            let problem = space.has_plans().then(|| space.problem())?;
+            let problem = Plans::problem(space)?;
             leanest(space, &problem, &mut Solver::new(&problem), u64::MAX)
         };
         let of_trial = |trial: &Trial| match trial.recipe {
@@ -74,9 +74,9 @@ impl Search<'_> {
 
 /// On one mesh. Starts from the least that the solver can hold through the step. The solver does not see what is short-lived, so the
 /// simulator then judges changes to one kind of variable at a time.
-pub(super) fn leanest(space: &Space, problem: &Problem, solver: &mut Solver, limit: u64) -> Option<Candidate> {
+pub(crate) fn leanest(space: &impl Plans, problem: &Problem, solver: &mut Solver, limit: u64) -> Option<Candidate> {
     let play = |choices: Vec<usize>| {
-        (Candidate::play(space, &choices, problem.evaluate(&choices).cost, Overlap::NONE), choices)
+        (space.play(&choices, problem.evaluate(&choices).cost, Overlap::NONE), choices)
     };
     let start = |scratch| {
         let limits = Limits { bytes: 0, scratch, ..Limits::NONE };
@@ -90,7 +90,7 @@ pub(super) fn leanest(space: &Space, problem: &Problem, solver: &mut Solver, lim
     let (mut best, mut choices) = starts.map(play).min_by_key(|(candidate, _)| candidate.peak.bytes)?;
 
     let kinds = space.leanest_first();
-    let ranks = 0..kinds.iter().map(|(_, own)| own.len()).max()?;
+    let ranks = 0..kinds.iter().map(|(_, own)| own.len()).max().unwrap_or(0);
     let changes = ranks
         .flat_map(|rank| kinds.iter().filter_map(move |(variables, own)| Some((variables, *own.get(rank)?))))
         .collect_vec();

@@ -27,8 +27,8 @@ use shardwise_graph::OperatorId;
 use shardwise_layout::Mesh;
 use shardwise_spmd::{Batching, Flow, Overlap};
 
-pub(crate) use self::fit::Candidate;
-use self::fit::Fit;
+pub(crate) use self::fit::{Candidate, Fit, Plans};
+pub(crate) use self::lean::leanest;
 use crate::classes::Classes;
 use crate::pinned::Pinned;
 use crate::plan_file::Baseline;
@@ -59,7 +59,7 @@ pub(crate) struct Search<'a> {
     has_outside_loss: bool,
     is_host_bound: bool,
     pub limit: u64,
-    overlap: Overlap,
+    pub overlap: Overlap,
     /// Without and with the pins, by the number of axes.
     blueprints: Arc<[[OnceLock<Blueprint>; MOST_AXES + 1]; 2]>,
 }
@@ -174,7 +174,7 @@ impl<'a> Search<'a> {
         self.options.objective == Objective::Time && self.options.search != Method::Propagate
     }
 
-    fn cost(&self, candidate: &Candidate) -> f64 {
+    pub fn cost(&self, candidate: &Candidate) -> f64 {
         if self.is_by_time() { candidate.timing.step_seconds } else { candidate.objective as f64 }
     }
 
@@ -210,7 +210,7 @@ impl<'a> Search<'a> {
         self.under(recipe, with_pins, |space| Trial::new(space, Some(recipe), Fit::find(space, self.limit, u64::MAX)))
     }
 
-    fn is_late(&self) -> bool {
+    pub fn is_late(&self) -> bool {
         self.options.deadline.is_some_and(|deadline| Instant::now() >= deadline)
     }
 }

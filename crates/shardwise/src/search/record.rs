@@ -27,7 +27,7 @@ impl Search<'_> {
             let origins = (0..mesh.rank()).map(|axis| fixed_axes.contains(&axis).then_some(axis)).collect_vec();
             let narrowing = Narrowing::Keep(&chosen.sharding, &origins);
             let space = search.build(mesh, chosen.pacing, uses.clone(), true, narrowing);
-            let scope = Scope { follows_recipe: uses.is_some(), fixed_axes };
+            let scope = Scope { follows_recipe: uses.is_some(), is_near: false, fixed_axes };
             (space.cells() <= MOST_CELLS).then(|| self.record(&space, chosen, scope))?
         };
         let widest =

@@ -150,6 +150,10 @@ impl<'a> Search<'a> {
         with_pins && self.options.search == Method::Propagate
     }
 
+    pub fn exchange_weight(&self) -> u64 {
+        if self.propagates(true) { propagate::REDISTRIBUTION_WEIGHT } else { 1 }
+    }
+
     pub(super) fn build(
         &self,
         mesh: &Mesh,
@@ -179,7 +183,7 @@ impl<'a> Search<'a> {
             scattered: machine.scattered(),
             ..Staging::default()
         };
-        let exchange_weight = if self.propagates(with_pins) { propagate::REDISTRIBUTION_WEIGHT } else { 1 };
+        let exchange_weight = if with_pins { self.exchange_weight() } else { 1 };
         let prices =
             Prices { objective: self.options.objective, machine, overlap: self.overlap, pacing, exchange_weight };
         Space::new([flow, self.flow], blueprint, prices, uses, narrowing, staging)

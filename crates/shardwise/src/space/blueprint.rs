@@ -85,7 +85,7 @@ pub(super) struct TensorKind {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Held {
+pub(crate) struct Held {
     pub element: Element,
     pub is_parameter: bool,
     /// This copy must last until the backward pass.

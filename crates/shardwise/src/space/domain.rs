@@ -6,9 +6,9 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 use shardwise_cost::{Shard, workspace_bytes};
 use shardwise_graph::Kept;
-use shardwise_layout::{Layout, Layouts, Placement, Strategy};
+use shardwise_layout::{Layout, Layouts, Mesh, Placement, Strategy};
 use shardwise_solver::Choice;
-use shardwise_spmd::{Element, Flow, Holding, Pass, tables};
+use shardwise_spmd::{Element, Flow, Holding, Node, tables};
 use smallvec::SmallVec;
 
 use super::Prices;
@@ -132,33 +132,19 @@ impl Domain {
                 continue;
             }
             let shard = Shard::new(node, &strategy, prices.mesh());
-            let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| prices.compute(&shard, pass));
+            let (cost, compute) = prices.operator(node, &strategy, &shard);
             let own = node.kept().filter(|kept| !matches!(kept, Kept::Input(_)));
             let kept = prices.kept_bytes(own.map(|kept| shard.kept_bytes(kept)).fold(0, u64::saturating_add));
-            let cost = forward
-                + backward
-                + prices.again(node, forward)
-                + prices.statistics(node, &strategy, &shard)
-                + prices.halos(&shard);
             let mut offer = Offer { cost, bytes: kept.into(), kept, ..Offer::default() };
             for &(input, held) in &kind.held {
                 let holder = Holder { shape: &refined.inputs[input].shape, held, job: flow.job, prices, recipe };
                 let ways = known.entry((input, refined.input(input, &strategy)));
                 let ways = ways.or_insert_with_key(|(_, used)| self.add_ways(input, holder.ways(used))).clone();
                 let share = weights(input, held) / all_weights.max(1.0);
-                self.hold(&mut offer, held, ways, prices, [forward, backward].map(|own| (own as f64 * share) as u64));
+                self.hold(&mut offer, held, ways, prices, compute.map(|own| (own as f64 * share) as u64));
             }
             let is_parameter = |input| parameters.binary_search(&input).is_ok();
-            let inputs = node
-                .inputs
-                .iter()
-                .enumerate()
-                .map(|(at, &element)| scratch(shard.input_bytes[at], element, is_parameter(at)));
-            let outputs =
-                node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| scratch(bytes, element, false));
-            let scratch =
-                inputs.chain(outputs).fold(workspace_bytes(node, &strategy, prices.mesh()), u64::saturating_add);
-            self.add_row(strategy.0.clone(), offer, scratch);
+            self.add_row(strategy.0.clone(), offer, scratch(node, &strategy, &shard, prices.mesh(), is_parameter));
         }
     }
 
@@ -204,7 +190,7 @@ impl Domain {
             let ways = self.add_ways(0, ways);
             // A shared parameter is needed early and its gradient is finished late, so nothing hides its collectives.
             self.hold(&mut offer, kind.held, ways, prices, [0, 0]);
-            self.add_row(row, offer, scratch(size, element, kind.held.is_parameter));
+            self.add_row(row, offer, in_use(size, element, kind.held.is_parameter));
         }
     }
 
@@ -218,11 +204,7 @@ impl Domain {
     fn hold(&self, offer: &mut Offer, held: Held, ways: Range<usize>, prices: &Prices, compute: [u64; 2]) {
         let pick = |index: usize| {
             let way = &self.ways[index].1;
-            let waiting = |pass: usize| {
-                let usual = prices.behind(way.each[pass], compute[pass]);
-                usual + prices.once(prices.behind(way.each[pass] + way.once[pass], compute[pass]) - usual)
-            };
-            Pick { way: index as u32, cost: way.cost + waiting(0) + waiting(1), bytes: way.bytes }
+            Pick { way: index as u32, cost: way.price(prices, compute), bytes: way.bytes }
         };
         let hull = worthwhile(ways.map(pick));
         let (fastest, leanest) = (hull[0], hull[hull.len() - 1]);
@@ -268,8 +250,15 @@ fn placements(cuttable: &[Cuttable], partial: bool) -> Vec<Placement> {
     [Placement::Repeated].into_iter().chain(cuts).chain(partial.then_some(Placement::Partial)).collect()
 }
 
+/// What an operator works on at once.
+pub(crate) fn scratch(node: &Node, strategy: &Strategy, shard: &Shard, mesh: &Mesh, is_parameter: impl Fn(usize) -> bool) -> u64 {
+    let inputs = node.inputs.iter().enumerate().map(|(at, &own)| in_use(shard.input_bytes[at], own, is_parameter(at)));
+    let outputs = node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| in_use(bytes, element, false));
+    inputs.chain(outputs).fold(workspace_bytes(node, strategy, mesh), u64::saturating_add)
+}
+
 /// A tensor in use and its gradient, which for a parameter is then widened to the stored type.
-fn scratch(bytes: u64, element: Element, is_parameter: bool) -> u64 {
+fn in_use(bytes: u64, element: Element, is_parameter: bool) -> u64 {
     let widening = if is_parameter { element.stored_dtype().bytes() / element.dtype.bytes() } else { 1 };
     bytes.saturating_mul(1 + u64::from(element.gradient) * widening)
 }

@@ -21,13 +21,15 @@ use shardwise_layout::{Hop, Layout, PartId, Route, Router};
 use shardwise_solver::{Choice, Problem, Solver, VariableId};
 use shardwise_spmd::{Flow, Sharding, Staging};
 
-pub(crate) use self::blueprint::{Blueprint, Cuttable};
+pub(crate) use self::blueprint::{Blueprint, Cuttable, Held};
 use self::blueprint::{KindId, RouterId, Subject};
 use self::domain::Domain;
+pub(crate) use self::domain::scratch;
 pub(crate) use self::limit::{MOST_AXES, open_classes};
 pub(crate) use self::narrowing::Narrowing;
 pub(crate) use self::pacing::Pacing;
 pub(crate) use self::prices::Prices;
+pub(crate) use self::storage::Holder;
 use crate::recipe::AxisUse;
 
 pub(crate) struct Space<'a> {
@@ -205,11 +207,5 @@ impl<'a> Space<'a> {
             (variables, choices)
         };
         members.into_iter().zip(&self.domains).map(of_kind).collect()
-    }
-
-    /// The most that any one operator works on at once under these choices.
-    pub fn scratch(&self, choices: &[usize]) -> u64 {
-        let chosen = self.blueprint.variables.iter().zip(choices);
-        chosen.map(|(variable, &choice)| self.domains[variable.kind].choices[choice].scratch).max().unwrap_or(0)
     }
 }

@@ -46,12 +46,12 @@ impl Prices<'_> {
         (price as f64 * (self.pacing.once() / self.pacing.each())) as u64
     }
 
-    pub(super) fn kept_bytes(&self, bytes: u64) -> u64 {
+    pub fn kept_bytes(&self, bytes: u64) -> u64 {
         (bytes as f64 * self.pacing.kept()) as u64
     }
 
     /// What recomputation adds to an operator whose forward pass has this price.
-    pub(super) fn again(&self, node: &Node, forward: u64) -> u64 {
+    fn again(&self, node: &Node, forward: u64) -> u64 {
         let relief = self.pacing.relief;
         (forward as f64 * if node.refined.rule.products.is_empty() { relief.others } else { relief.products }) as u64
     }
@@ -60,13 +60,20 @@ impl Prices<'_> {
         price.saturating_mul(self.exchange_weight).min(MOST)
     }
 
-    pub(super) fn compute(&self, shard: &Shard, pass: Pass) -> u64 {
+    /// All that an operator costs by itself, and the kernels of each pass alone.
+    pub fn operator(&self, node: &Node, strategy: &Strategy, shard: &Shard) -> (u64, [u64; 2]) {
+        let [forward, backward] = [Pass::Forward, Pass::Backward].map(|pass| self.compute(shard, pass));
+        let exchanges = self.statistics(node, strategy, shard) + self.halos(shard);
+        (forward + backward + self.again(node, forward) + exchanges, [forward, backward])
+    }
+
+    fn compute(&self, shard: &Shard, pass: Pass) -> u64 {
         let read = || shard.input_bytes.iter().filter(|_| pass == Pass::Forward).map(|&bytes| bytes as f64).sum();
         self.price(|| self.machine.call_seconds(shard, pass, shard.work(pass)), || weighted_bytes(read(), 0.0, 0.0))
     }
 
     /// The rounds of statistics in both passes, when a normalised or routed factor is cut.
-    pub(super) fn statistics(&self, node: &Node, strategy: &Strategy, shard: &Shard) -> u64 {
+    fn statistics(&self, node: &Node, strategy: &Strategy, shard: &Shard) -> u64 {
         let axes = node.refined.statistics_axes(strategy);
         if axes.is_empty() {
             return 0;
@@ -83,14 +90,14 @@ impl Prices<'_> {
     }
 
     /// The exchanges of borders in both passes, when a windowed factor is cut.
-    pub(super) fn halos(&self, shard: &Shard) -> u64 {
+    fn halos(&self, shard: &Shard) -> u64 {
         shard.halo().map_or(0, |halo| {
             let one = self.price(|| self.machine.halo_seconds(&halo), || weighted_bytes(0.0, halo.bytes as f64, 0.0));
             (1 + halo.backward_exchanges) * self.exchange(one)
         })
     }
 
-    pub(super) fn hop(&self, kind: Move, axes: Axes, bytes: f64) -> u64 {
+    pub fn hop(&self, kind: Move, axes: Axes, bytes: f64) -> u64 {
         let price = self.price(
             || self.machine.move_seconds(kind, axes, bytes) * self.share(kind) + self.launch_seconds(),
             || weighted_bytes(0.0, self.sent(kind, axes, bytes), 0.0),

@@ -10,7 +10,7 @@ use super::prices::Cargo;
 use crate::pinned::{Counts, extensions};
 use crate::recipe::{AxisUse, Zero};
 
-pub(super) struct Way {
+pub(crate) struct Way {
     pub holding: Holding,
     /// What the device waits for.
     pub cost: u64,
@@ -21,7 +21,18 @@ pub(super) struct Way {
     pub bytes: u64,
 }
 
-pub(super) struct Holder<'a> {
+impl Way {
+    /// Its collectives hide behind the two passes' `compute`.
+    pub fn price(&self, prices: &Prices, compute: [u64; 2]) -> u64 {
+        let waiting = |pass: usize| {
+            let usual = prices.behind(self.each[pass], compute[pass]);
+            usual + prices.once(prices.behind(self.each[pass] + self.once[pass], compute[pass]) - usual)
+        };
+        self.cost + waiting(0) + waiting(1)
+    }
+}
+
+pub(crate) struct Holder<'a> {
     pub shape: &'a Shape,
     pub held: Held,
     pub job: Job,
@@ -101,7 +112,7 @@ impl Holder<'_> {
         Way { holding, cost, each: [0; 2], once: [0; 2], bytes: self.prices.kept_bytes(bytes) }
     }
 
-    fn parameter(&self, holding: Holding) -> Way {
+    pub fn parameter(&self, holding: Holding) -> Way {
         let (Self { shape, prices, .. }, element) = (self, self.held.element);
         let (Storage { rest, state, whole_gradient }, used) = (&holding.storage, holding.used.value.summed());
         let (width, stored_width) = (element.dtype.bytes(), element.stored_dtype().bytes());

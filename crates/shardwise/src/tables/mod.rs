@@ -37,7 +37,7 @@ pub struct TableOptions {
 }
 
 impl TableOptions {
-    fn are_given(&self) -> bool {
+    pub(crate) fn are_given(&self) -> bool {
         self.optimizer.is_some() || self.notes.is_some()
     }
 }

@@ -10,7 +10,8 @@ use std::path::Path;
 use itertools::Itertools;
 use rayon::prelude::*;
 use shardwise_graph::{Graph, Source, TensorId, Values};
-use shardwise_spmd::{Flow, Program, Reference, check, interpret};
+use shardwise_layout::Hop;
+use shardwise_spmd::{Flow, Overlap, Program, Reference, Sharding, check, interpret, lower};
 
 pub use self::arrays::Arrays;
 use self::budget::Budget;
@@ -102,6 +103,9 @@ pub fn verify_model(
     seed: u64,
 ) -> Result<Verdict, Error> {
     let budget = Budget::of(&model.graph, options.job, cluster.devices)?;
+    if model.is_for_mindspore() {
+        return for_mindspore(model, cluster, options, random, seed);
+    }
     let (graph, (flow, pinned)) = (&model.graph, crate::prepare(model, cluster, options)?);
 
     let search = Search::new(&flow, &pinned, cluster, options).of(model);
@@ -114,7 +118,6 @@ pub fn verify_model(
     let chosen_flow = placed.as_ref().unwrap_or(&flow);
     crate::problem_file::emit(&search.with_tables(chosen_flow), &found)?;
     let (chosen, reference) = (found.chosen, reference.map_err(|error| Error::Verify(error.to_string()))?);
-    let (numbers, not_numbers) = count_numbers(graph, &reference)?;
 
     let plans = RandomPlans::new(&search, &chosen.sharding.mesh, seed);
     let with_tables = |number: u64| {
@@ -125,7 +128,7 @@ pub fn verify_model(
         Some(judge(&drawn.2, &flow, &reference).0)
     };
     let with_tables = (0..random).filter(|_| chosen.program.stages == 1).filter_map(with_tables).collect_vec();
-    let (chosen, outputs) = judge(&chosen.program, chosen_flow, &reference);
+    let chosen = judge(&chosen.program, chosen_flow, &reference);
     let random = options.install(|| {
         let judge_all = |programs: &[Program]| -> Vec<_> {
             programs.par_iter().with_max_len(1).map(|program| judge(program, &flow, &reference).0).collect()
@@ -133,7 +136,34 @@ pub fn verify_model(
         let batch = |programs: Vec<Program>| programs.chunks(budget.runs_at_once).flat_map(judge_all).collect_vec();
         plans.batches(random - with_tables.len() as u64).flat_map(batch).chain(with_tables).collect()
     })?;
+    verdict(model, &reference, chosen, random)
+}
 
+/// MindSpore routes the tensors itself, so its strategies are run with direct routes.
+fn for_mindspore(
+    model: &Model,
+    cluster: &Cluster,
+    options: &Options,
+    random: u64,
+    seed: u64,
+) -> Result<Verdict, Error> {
+    let (graph, flow) = (&model.graph, Flow::as_written(&model.graph, options.job));
+    let reference = Reference::new(graph, flow.job, shardwise_kernels::sample(graph, seed));
+    let reference = reference.map_err(|error| Error::Verify(error.to_string()))?;
+    let direct = |root: TensorId, from: &_, to: &_| Hop::direct(&flow.shapes[root], from, to);
+    let run = |sharding: &Sharding| judge(&lower(&flow, sharding, Overlap::NONE, &direct), &flow, &reference);
+    let (chosen, random) = crate::mindspore::shardings(model, cluster, options, random, seed, |own| run(own).0)?;
+    verdict(model, &reference, run(&chosen), random)
+}
+
+fn verdict(
+    model: &Model,
+    reference: &Reference,
+    (chosen, outputs): (Outcome, Vec<(TensorId, Values)>),
+    random: Vec<Outcome>,
+) -> Result<Verdict, Error> {
+    let graph = &model.graph;
+    let (numbers, not_numbers) = count_numbers(graph, reference)?;
     let missing = graph.tensors.iter().filter(|tensor| tensor.source != Source::Computed && tensor.values.is_none());
     let (inputs, weights): (Vec<_>, Vec<_>) = missing.partition(|tensor| matches!(tensor.source, Source::Input { .. }));
     let named = |(output, values): (TensorId, Values)| {

@@ -17,7 +17,7 @@ fn apply(graph: &mut Graph, name: &str, op: impl Into<Op>, inputs: &[TensorId]) 
 }
 
 fn giving(graph: Graph, output: TensorId) -> Model {
-    Model { name: "case".into(), graph: Graph { outputs: vec![output], ..graph }, capture: None }
+    Model::new("case", Graph { outputs: vec![output], ..graph })
 }
 
 fn fp32(inference: bool, pins: &[&str]) -> Options {

@@ -22,7 +22,7 @@ fn two_layers(batch: u64, width: u64) -> Model {
             .unwrap()[0];
     }
     graph.outputs = vec![x];
-    Model { name: "two layers".into(), graph, capture: None }
+    Model::new("two layers", graph)
 }
 
 fn strategy(plan: &Plan, name: &str) -> String {
@@ -101,7 +101,7 @@ fn a_table_pinned_whole_that_does_not_fit_is_named_with_its_pin() {
     let ids = graph.add_tensor("ids", TensorType::new(DType::I64, [16]), Source::Input { size_names: vec![None] });
     graph.outputs =
         graph.add_operator("lookup", "", Gather { dimension: 0, batch_dimensions: 0 }.into(), &[table, ids]).unwrap();
-    let model = Model { name: "table".into(), graph, capture: None };
+    let model = Model::new("table", graph);
     let free = Options {
         job: Job { precision: Precision::Fp32, ..inference().job },
         memory_bytes: Some(1 << 30),

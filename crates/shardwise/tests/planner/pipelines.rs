@@ -149,7 +149,7 @@ fn a_model_that_mixes_its_samples_is_never_given_microbatches() {
     let model = |dimension| {
         let mut graph = graph.clone();
         graph.outputs = graph.add_operator("mix", "", Softmax { dimension, log: false }.into(), &scores).unwrap();
-        Model { name: "mixer".into(), graph, capture: None }
+        Model::new("mixer", graph)
     };
     assert!(plan(&model(1), "h100:1", &within(12 << 20)).pipeline.microbatches > 1);
     assert!(shortfall(&model(0), "h100:1", &within(12 << 20)).least_bytes > 24 << 20);

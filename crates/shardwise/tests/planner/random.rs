@@ -103,7 +103,7 @@ fn trial(seed: u64) -> Plan {
     let rng = &mut SmallRng::seed_from_u64(!seed);
     let batch = rng.random_range(1..=12);
     let [graph, smaller] = [batch, rng.random_range(1..=batch)].map(|batch| generator::graph(seed, batch));
-    let (model, cluster) = (Model { name: format!("graph {seed}"), graph, capture: None }, cluster(rng));
+    let (model, cluster) = (Model::new(format!("graph {seed}"), graph), cluster(rng));
     let options = options(rng, &model, &cluster);
     let plan = shardwise::plan(&model, &cluster, &options).unwrap_or_else(|error| panic!("{error}: {options:?}"));
     assert!(plan.predicted.peak_bytes <= plan.predicted.limit_bytes);

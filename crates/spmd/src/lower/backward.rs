@@ -20,7 +20,9 @@ impl Lowering<'_> {
         let roots = read.chain(seeded.clone()).filter_map(|tensor| flow.root_of(tensor));
         roots.filter(|&(root, _)| flow.is_parameter(root)).for_each(|(root, _)| self.copies(root).missing_terms += 1);
         for output in seeded {
-            let seed = self.out.buffer(Content::Gradient(output), self.output_layout(output), None);
+            let layout = self.output_layout(output);
+            let layout = if self.transposed.is_some() { layout.dual(&self.sharding.mesh) } else { layout };
+            let seed = self.out.buffer(Content::Gradient(output), layout, None);
             self.out.step(Action::Seed, smallvec![], smallvec![seed]);
             self.add_term(output, seed);
         }
@@ -38,10 +40,12 @@ impl Lowering<'_> {
             (self.flow.node(operator), &self.flow.graph.operators[operator], self.strategy(operator));
         let passing = match &self.sharding.staging.microbatches {
             Some((_, batching)) if batching.passes_terms(operator) => self.out.program.microbatch_axis(),
+            _ if self.transposed.is_some() => strategy.0.repeated_axes() & self.sharding.mesh.live_axes(),
             _ => Axes::NONE,
         };
         let mut arriving = Buffers::new();
         for (index, &output) in own.outputs.iter().enumerate() {
+            self.settle_terms(output);
             if let Some(gradient) = self.copies(output).gradient {
                 let layout = node.refined.output(index, strategy).gradient.partial(passing);
                 arriving.push(self.route(output, gradient, &layout));
@@ -80,6 +84,12 @@ impl Lowering<'_> {
     fn add_term(&mut self, tensor: TensorId, term: BufferId) {
         let (root, _) = self.flow.root_of(tensor).expect("a tensor with a gradient depends on a parameter");
         let term = self.views(tensor, root).into_iter().fold(term, |term, view| self.undo_view(view, term));
+        if !self.defer_term(root, term) {
+            self.add_to_gradient(root, term);
+        }
+    }
+
+    pub(super) fn add_to_gradient(&mut self, root: TensorId, term: BufferId) {
         let layout: &Layout = &self.holding(root).used.gradient;
         let mut sum = self.route(root, term, layout);
         if let Some(earlier) = self.copies(root).gradient {

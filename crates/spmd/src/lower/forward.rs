@@ -47,7 +47,13 @@ impl Lowering<'_> {
     }
 
     pub(super) fn value(&mut self, tensor: TensorId, layout: &Layout) -> BufferId {
-        let Some((root, parts)) = self.flow.root_of(tensor) else { return self.demand(tensor, layout) };
+        let Some((root, parts)) = self.flow.root_of(tensor) else {
+            if self.transposed.is_none() {
+                return self.demand(tensor, layout);
+            }
+            let whole = self.demand(tensor, &Layout::repeated(&self.sharding.mesh));
+            return self.route(tensor, whole, layout);
+        };
         let held = self.held(root);
         let routed = self.route(root, held, &layout.renumber(|part| parts[usize::from(part)]));
         self.views(tensor, root).into_iter().rev().fold(routed, |buffer, view| {

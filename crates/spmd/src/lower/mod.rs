@@ -8,6 +8,7 @@ mod parameters;
 mod recompute;
 mod stages;
 mod tables;
+mod transposed;
 
 use index_vec::{IndexVec, index_vec};
 use rustc_hash::FxHashMap;
@@ -18,6 +19,7 @@ use smallvec::SmallVec;
 use self::builder::Builder;
 use self::overlap::Chain;
 pub use self::overlap::Overlap;
+use self::transposed::Transposed;
 use crate::{BufferId, Flow, Holding, Phase, Program, Sharding};
 
 type Buffers = SmallVec<[BufferId; 4]>;
@@ -29,6 +31,27 @@ pub fn lower(
     sharding: &Sharding,
     overlap: Overlap,
     route: &dyn Fn(TensorId, &Layout, &Layout) -> Route,
+) -> Program {
+    lower_with(flow, sharding, overlap, route, None)
+}
+
+/// The program of a framework that differentiates its own forward collectives, for the simulator alone: see
+/// [`transposed`]. `route` is asked only for values' routes.
+pub fn lower_transposed(
+    flow: &Flow,
+    sharding: &Sharding,
+    overlap: Overlap,
+    route: &dyn Fn(TensorId, &Layout, &Layout) -> Route,
+) -> Program {
+    lower_with(flow, sharding, overlap, route, Some(Transposed::default()))
+}
+
+fn lower_with(
+    flow: &Flow,
+    sharding: &Sharding,
+    overlap: Overlap,
+    route: &dyn Fn(TensorId, &Layout, &Layout) -> Route,
+    transposed: Option<Transposed>,
 ) -> Program {
     let lifted = sharding.staging.microbatches.as_ref().map(|(count, batching)| batching.lift(sharding, *count));
     let sharding = lifted.as_ref().unwrap_or(sharding);
@@ -44,6 +67,7 @@ pub fn lower(
         fetches: Vec::new(),
         flushes: Vec::new(),
         underway: Default::default(),
+        transposed,
     };
     let chunks = stages::chunks(flow, &sharding.staging);
     lowering.ask_tables();
@@ -95,6 +119,7 @@ struct Lowering<'a> {
     fetches: Vec<Chain>,
     flushes: Vec<Chain>,
     underway: tables::Underway,
+    transposed: Option<Transposed>,
 }
 
 impl<'a> Lowering<'a> {
@@ -115,6 +140,9 @@ impl<'a> Lowering<'a> {
         let from = self.out.layout(buffer);
         if from == to {
             return buffer;
+        }
+        if self.transposed.is_some() {
+            return self.route_once(root, buffer, to);
         }
         if self.out.program.microbatches == 1 {
             let route = (self.find_route)(root, from, to);

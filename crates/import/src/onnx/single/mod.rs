@@ -70,7 +70,7 @@ fn declared(builder: &mut Builder, kind: &str, tensors: &[TensorId], declaration
     builder.apply(op, tensors)
 }
 
-fn known(builder: &mut Builder, kind: &str, tensors: &[TensorId], mut attributes: Attributes) -> Outputs {
+pub(crate) fn known(builder: &mut Builder, kind: &str, tensors: &[TensorId], mut attributes: Attributes) -> Outputs {
     let (name, renames) = spelling::in_onnx(kind);
     let lowering = lowering(name).ok_or_else(|| unknown(kind))?;
     spelling::translate(
