@@ -202,7 +202,8 @@ impl Grid {
         let mut distinct = rows.into_iter().map(|row| Row { scatters: false, ..row }).filter(is_accepted).collect_vec();
         distinct.sort_unstable_by_key(|row| Reverse(u64::from_be_bytes(row.halvings)));
         distinct.dedup();
-        let scattering = distinct.iter().filter(|&&row| self.can_scatter(row)).map(|&row| Row { scatters: true, ..row });
+        let scattering =
+            distinct.iter().filter(|&&row| self.can_scatter(row)).map(|&row| Row { scatters: true, ..row });
         distinct.iter().copied().chain(scattering).collect()
     }
 }

@@ -75,9 +75,7 @@ impl Search<'_> {
 /// On one mesh. Starts from the least that the solver can hold through the step. The solver does not see what is short-lived, so the
 /// simulator then judges changes to one kind of variable at a time.
 pub(crate) fn leanest(space: &impl Plans, problem: &Problem, solver: &mut Solver, limit: u64) -> Option<Candidate> {
-    let play = |choices: Vec<usize>| {
-        (space.play(&choices, problem.evaluate(&choices).cost, Overlap::NONE), choices)
-    };
+    let play = |choices: Vec<usize>| (space.play(&choices, problem.evaluate(&choices).cost, Overlap::NONE), choices);
     let start = |scratch| {
         let limits = Limits { bytes: 0, scratch, ..Limits::NONE };
         let solution = match solver.solve(limits) {

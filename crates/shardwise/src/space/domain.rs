@@ -251,7 +251,13 @@ fn placements(cuttable: &[Cuttable], partial: bool) -> Vec<Placement> {
 }
 
 /// What an operator works on at once.
-pub(crate) fn scratch(node: &Node, strategy: &Strategy, shard: &Shard, mesh: &Mesh, is_parameter: impl Fn(usize) -> bool) -> u64 {
+pub(crate) fn scratch(
+    node: &Node,
+    strategy: &Strategy,
+    shard: &Shard,
+    mesh: &Mesh,
+    is_parameter: impl Fn(usize) -> bool,
+) -> u64 {
     let inputs = node.inputs.iter().enumerate().map(|(at, &own)| in_use(shard.input_bytes[at], own, is_parameter(at)));
     let outputs = node.outputs.iter().zip(&shard.output_bytes).map(|(&element, &bytes)| in_use(bytes, element, false));
     inputs.chain(outputs).fold(workspace_bytes(node, strategy, mesh), u64::saturating_add)
