@@ -125,8 +125,8 @@ fn settings_are_used_only_when_memory_needs_them_and_are_printed() {
     let refused = run(&folder, "plan", "big", "--cluster h100:8 --pin *MatMul-op0=[[8,1],[1,1]] --memory 1MiB");
     assert!(refused.status == 3 && refused.error.contains("nothing fits"), "{}", refused.error);
 
-    let tight = plan(&folder, "big", "--cluster h100:8 --pin *MatMul-op0=[[8,1],[1,1]] --memory 9MiB");
-    assert!(tight["predicted"]["peak_bytes"].as_u64() <= Some(9 << 20));
+    let tight = plan(&folder, "big", "--cluster h100:8 --pin *MatMul-op0=[[8,1],[1,1]] --memory 8MiB");
+    assert!(tight["predicted"]["peak_bytes"].as_u64() <= Some(8 << 20));
     let exported = shardwise_in(&folder, ["export", "plan.json", "--to", "mindspore"]);
     assert!(exported.error.contains("enable_parallel_optimizer=True"), "{}", exported.error);
     assert!(exported.error.contains(r#"for name in ["blocks.0""#) && exported.out.contains("recompute_Default/blocks"));

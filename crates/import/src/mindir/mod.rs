@@ -31,6 +31,8 @@ pub struct Primitive {
     /// The scoped name. It is the operator's too, unless the export merged some like it.
     pub name: String,
     pub family: Family,
+    /// The model marks it to run again in the backward pass.
+    pub is_recomputed: bool,
     /// The tensors that its strategy has counts for.
     pub operands: Vec<Operand>,
     /// `None` if no output depends on it.
@@ -302,7 +304,9 @@ impl<'m> Reader<'m> {
             .push(inputs.iter().flat_map(Value::tensors).filter_map(|own| self.givers.get(&own).copied()).collect());
         let mut lowered = Call { primitive, inputs, outputs, picked }.lower(&mut self.builder, self.rules)?;
         self.givers.extend(lowered.outputs.iter().flat_map(Value::tensors).map(|own| (own, self.primitives.len())));
-        self.primitives.push(Primitive { name, family: lowered.family, operands: lowered.operands, operator: None });
+        let is_recomputed = node.marks.iter().any(|mark| mark.name == "recompute" && mark.int == Some(1));
+        let (family, operands) = (lowered.family, lowered.operands);
+        self.primitives.push(Primitive { name, family, is_recomputed, operands, operator: None });
         if is_tuple { Value::tuple(lowered.outputs) } else { Ok(lowered.outputs.swap_remove(0)) }
     }
 }

@@ -51,6 +51,8 @@ pub struct Node {
     pub attributes: Vec<Attribute>,
     #[prost(string, tag = "7")]
     pub scoped_name: String,
+    #[prost(message, repeated, tag = "8")]
+    pub marks: Vec<Attribute>,
 }
 
 #[derive(Message)]

@@ -31,7 +31,16 @@ pub(super) fn export(plan: &Plan) -> Result<String, String> {
 }
 
 pub(super) fn differences(plan: &Plan) -> Vec<String> {
-    let local =
-        "MindSpore's batch norms take their statistics over each device's share of the batch, not over all of it";
-    plan.mindspore.iter().filter(|own| own.has_local_statistics).map(|_| local.to_owned()).collect()
+    let Some(own) = &plan.mindspore else { return Vec::new() };
+    let remarks = [
+        (
+            own.has_local_statistics,
+            "MindSpore's batch norms take their statistics over each device's share of the batch",
+        ),
+        (
+            !own.recomputed_cells.is_empty(),
+            "marking cells renumbers the operators that functions make: if the network uses any, export it again with the cells marked, and plan that",
+        ),
+    ];
+    remarks.into_iter().filter(|&(applies, _)| applies).map(|(_, remark)| remark.to_owned()).collect()
 }

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::Planner;
 use super::grid::Row;
-use super::routes::{self, Places, Routes, is_aligned};
+use super::routes::{self, Dimensions, Places, Routes, misaligned};
 use super::settings::Settings;
 use super::wiring::stored_for_reshape;
 use crate::recompute::Relief;
@@ -30,8 +30,7 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Given {
     pub places: usize,
-    /// A reshape can keep its cuts.
-    pub is_aligned: bool,
+    pub misaligned: Dimensions,
 }
 
 pub(super) struct Offers<'a> {
@@ -45,7 +44,7 @@ pub(super) struct Offers<'a> {
 impl<'a> Offers<'a> {
     pub fn new(planner: &'a Planner<'a>, settings: Settings) -> Self {
         let Planner { search, mesh, .. } = planner;
-        let recomputed = settings.recomputed(search.flow);
+        let recomputed = settings.recomputed(search.flow, planner.primitives);
         let prices = Prices {
             objective: search.options.objective,
             machine: Machine::new(search.cluster, mesh, Stages::ONE, search.flow.job.software),
@@ -126,7 +125,7 @@ impl<'a> Offers<'a> {
             }
             gives.push(Given {
                 places: routes.index(Places::of(&port.shape, &finished)),
-                is_aligned: is_aligned(&port.shape, &finished),
+                misaligned: misaligned(&port.shape, &finished),
             });
         }
         let scratch = scratch(node, &strategy, &shard, mesh, |input| kind.feeds[input].is_parameter);

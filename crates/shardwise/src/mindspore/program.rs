@@ -9,9 +9,9 @@ use shardwise_spmd::{Overlap, Sharding, Staging, lower_transposed};
 
 use super::joined::join_axes;
 use super::offers::{Offer, Offers};
-use super::routes::{is_aligned, route};
+use super::routes::route;
 use super::settings::activation;
-use super::wiring::{carry_back, stored_for_reshape, uncut};
+use super::wiring::{carry_back, keeps_cuts, stored_for_reshape, uncut};
 use crate::search::Candidate;
 
 pub(super) fn play<'o>(
@@ -64,7 +64,7 @@ pub(super) fn sharding<'o>(offers: &Offers, chosen: impl Iterator<Item = &'o Off
         let given = lies[input].as_ref().unwrap_or(&whole);
         let layout = match &wanted[output] {
             _ if wiring.families[id] != Family::Reshape => given.clone(),
-            _ if !is_aligned(&flow.shapes[input], given) => uncut(given),
+            _ if !keeps_cuts(&flow.shapes[input], given, &flow.shapes[output]) => uncut(given),
             Some(layout) => carry_back(flow, flow.node_ids[id], layout),
             None => Some(given)
                 .filter(|own| refined.strategy_for_input(0, own).0.cut_axes() == own.cut_axes())

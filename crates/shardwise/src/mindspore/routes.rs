@@ -130,11 +130,23 @@ impl Places {
     }
 }
 
-/// Whether each cut falls on a border of the dimension's parts, so that a reshape can keep it.
-pub(super) fn is_aligned(shape: &Shape, layout: &Layout) -> bool {
-    (0..layout.placements().len())
-        .filter_map(|axis| layout.part_on(axis))
-        .all(|part| shape.outer(part).is_power_of_two())
+/// A set of a tensor's dimensions, a bit for each.
+pub(super) type Dimensions = u64;
+
+/// The dimensions with a cut that is not on a border of their parts. A reshape that changes one cannot keep the cuts.
+pub(super) fn misaligned(shape: &Shape, layout: &Layout) -> Dimensions {
+    let cut = (0..layout.placements().len()).filter_map(|axis| layout.part_on(axis));
+    cut.filter(|&part| !shape.outer(part).is_power_of_two()).fold(0, |set, part| set | 1 << shape.part(part).dimension)
+}
+
+/// The dimensions of `shape` that a reshape to `other` splits or joins.
+pub(super) fn reshaped(shape: &Shape, other: &Shape) -> Dimensions {
+    let spans = |shape: &Shape| {
+        let span = |outer: &mut u64, size: u64| Some((std::mem::replace(outer, outer.saturating_mul(size)), size));
+        shape.sizes().into_iter().scan(1, span).collect_vec()
+    };
+    let kept = spans(other);
+    spans(shape).iter().positions(|span| !kept.contains(span)).fold(0, |set, dimension| set | 1 << dimension)
 }
 
 /// A hop may move an outer cut from under an inner one, which no layout can say. Its layout then has the right size.

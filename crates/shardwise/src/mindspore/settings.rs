@@ -3,7 +3,7 @@
 use fixedbitset::FixedBitSet;
 use itertools::{Itertools, iproduct};
 use shardwise_graph::OperatorId;
-use shardwise_import::mindir::RECOMPUTED;
+use shardwise_import::mindir::{Primitive, RECOMPUTED};
 use shardwise_layout::{Layout, Layouts, Mesh, Shape};
 use shardwise_spmd::{Element, Flow, Holding, Storage};
 
@@ -45,24 +45,18 @@ impl Settings {
         layers(flow).take(self.layers).collect()
     }
 
-    /// The operators in those cells and in the ones that the model marks, but for those whose results leave the cell.
-    pub fn recomputed(self, flow: &Flow) -> FixedBitSet {
+    /// The operators that the model marks, and those in these cells whose results stay in the cell.
+    pub fn recomputed(self, flow: &Flow, primitives: &[Primitive]) -> FixedBitSet {
         let (cells, operators) = (self.cells(flow), &flow.graph.operators);
         let cell = |id: OperatorId| layer(&operators[id].scope);
-        let is_marked = |id: OperatorId| {
-            operators[id].name.starts_with(RECOMPUTED)
-                || (!cells.is_empty() && cell(id).is_some_and(|own| cells.contains(&own)))
-        };
         let is_inner = |&id: &OperatorId| {
             let mut roots = operators[id].outputs.iter().filter_map(|&output| flow.roots[output].as_ref());
-            roots.all(|root| {
-                !root.is_output
-                    && root.uses.iter().all(|used| is_marked(used.operator) && cell(used.operator) == cell(id))
-            })
+            cell(id).is_some_and(|own| cells.contains(&own))
+                && roots.all(|root| !root.is_output && root.uses.iter().all(|used| cell(used.operator) == cell(id)))
         };
-        let marked =
-            operators.indices().filter(|&id| is_marked(id) && flow.node(id).has_backward() && can_run_again(flow, id));
-        marked.filter(is_inner).map(OperatorId::index).collect()
+        let marked = primitives.iter().filter(|own| own.is_recomputed).filter_map(|own| own.operator);
+        let all = marked.chain(operators.indices().filter(|_| !cells.is_empty()).filter(is_inner));
+        all.filter(|&id| flow.node(id).has_backward() && can_run_again(flow, id)).map(OperatorId::index).collect()
     }
 
     /// A parameter that is used in this layout. The optimizer cuts its first dimension among all its repeats, or not at all.

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::grid::Row;
 use super::offers::{Given, Offer, Offers};
-use super::routes::Routes;
+use super::routes::{Routes, reshaped};
 use super::wiring::{End, Readers, Wiring};
 use crate::search::{Candidate, Plans};
 
@@ -170,10 +170,12 @@ impl Draft<'_> {
         let (planner, whole) = (self.offers.planner, self.routes.whole());
         let kind = &planner.wiring.kinds[self.menus.lists[menu].0];
         let node = &planner.search.flow.nodes[kind.node];
-        let (element, reshapes) = (node.inputs[input], kind.feeds[input].reshapes);
+        let (element, (source, _)) =
+            (node.inputs[input], kind.feeds[input].source(planner.search.flow, kind.node, input));
+        let reshaped = reshaped(source, &node.refined.inputs[input].shape);
         let bytes = node.refined.inputs[input].shape.elements().saturating_mul(element.dtype.bytes());
         let mut fares = self.routes.fares(&self.offers.prices, bytes, element.gradient);
-        move |from, to| fares.between(from.places, if reshapes && !from.is_aligned { whole } else { to })
+        move |from, to| fares.between(from.places, if from.misaligned & reshaped == 0 { to } else { whole })
     }
 
     fn direct(&mut self, from: Side, to: Side) -> TableId {

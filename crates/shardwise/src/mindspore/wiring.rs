@@ -10,7 +10,7 @@ use shardwise_spmd::{Element, Flow, NodeId};
 use smallvec::SmallVec;
 
 use super::grid::{Grid, halve_first};
-use super::routes::is_aligned;
+use super::routes::{misaligned, reshaped};
 use crate::pinned::{Counts, Pinned, TensorPin};
 
 pub(super) struct Wiring {
@@ -72,8 +72,14 @@ pub(super) fn carry_back(flow: &Flow, node: NodeId, layout: &Layout) -> Layout {
     let refined = &flow.nodes[node].refined;
     let (strategy, output) = (refined.strategy_for_output(0, layout), &refined.outputs[0].shape);
     let is_view = refined.rule.factors.iter().all(|factor| factor.size == 1 || factor.kind != FactorKind::Whole);
-    let is_kept = is_view && (is_aligned(output, layout) || *output == refined.inputs[0].shape);
+    let is_kept = is_view && keeps_cuts(output, layout, &refined.inputs[0].shape);
     if is_kept { refined.input(0, &strategy).value } else { uncut(layout) }
+}
+
+/// Whether a reshape between the two shapes can keep the cuts of the first.
+pub(super) fn keeps_cuts(shape: &Shape, layout: &Layout, other: &Shape) -> bool {
+    let misaligned = misaligned(shape, layout);
+    misaligned == 0 || misaligned & reshaped(shape, other) == 0
 }
 
 /// MindSpore stores a parameter that is reshaped as it would a batch, whatever its readers want.
