@@ -28,6 +28,7 @@ def read(model: str, seq: int | None = None) -> str:
 
 LLAMA, LLAMA_70B, TINY = "examples/llama-3-8b.onnx", "data/llama-3-70b.onnx", "testdata/models/tiny/llama.onnx"
 FULL, DLRM = "testdata/models/full", "examples/dlrm.onnx"
+SMALL_MINDIR, MINDIR = "testdata/mindspore/gpt.mindir", "examples/gpt-12.mindir"
 LOSS, FUSED = "--loss cross-entropy", "--table-optimizer rowwise-adagrad"
 PINS = "--search propagate --pin *.up_proj=[[8,1,1],[1,8]] --pin *.down_proj=[[8,1,8],[8,1]]"
 NO_PYTHON, PYTHON = ("command", "rust"), ("python",)
@@ -44,6 +45,8 @@ WRITTEN = {
     **{f"{name}-bytes.json": f"{line} --objective bytes -o" for name, line in VIEWED.items()},
     "26-tables.json": plan(DLRM, 8, 65536, more=FUSED) + " -o",
     "2600-tables.json": plan("made/tables-2600.onnx", 64, 16384, more=FUSED) + " -o",
+    "small-mindir.json": f"plan {SMALL_MINDIR} --cluster h100:8 -o",
+    "mindir.json": f"plan {MINDIR} --cluster h100:64 -o",
     "tiny-problem.json": plan(TINY, 4, 8, 16) + " --emit-problem",
     "8b-problem.json": plan(LLAMA, 64, 64, 4096) + " --mesh 8x8 --memory 28GiB --emit-problem",
 }
@@ -56,6 +59,8 @@ JOBS = [
     Job("import", "ONNX, 2,600 tables", read("made/tables-2600.onnx")),
     Job("import", ".pt2, ConvNeXt", read("made/convnext.pt2")),
     Job("import", ".pt2, U-Net", read("made/unet.pt2")),
+    Job("import", "MindIR, GPT of 1 layer", f"plan {SMALL_MINDIR} --cluster h100:1 --inference"),
+    Job("import", "MindIR, GPT of 12 layers", f"plan {MINDIR} --cluster h100:1 --inference --memory 100TB"),
     Job("import", "decoder, 80 layers", read("made/decoder-80.toml", 1024)),
     Job("import", "decoder, 800 layers", read("made/decoder-800.toml", 1024)),
     Job("exact", "tiny Llama on 8", plan(TINY, 8, 8, 16)),
@@ -72,6 +77,8 @@ JOBS = [
     Job("exact", "ViT base on 64", plan("data/vit-base.onnx", 64, 4096)),
     Job("exact", "ResNet-50 on 64", plan(f"{FULL}/resnet-50.onnx", 64, 8192)),
     Job("exact", "DLRM on 64", plan(DLRM, 64, 65536, more="")),
+    Job("exact", "MindIR, GPT of 12 layers on 64", f"plan {MINDIR} --cluster h100:64"),
+    Job("recursive", "MindIR, GPT of 12 layers on 4,096", f"plan {MINDIR} --cluster h100:4096 --search recursive"),
     Job("recursive", "tiny Llama on 8", plan(TINY, 8, 8, 16) + " --search recursive"),
     Job("recursive", "Llama-3-70B on 16,384", plan(LLAMA_70B, 16384, 4096, 4096) + " --search recursive"),
     Job("propagate", "tiny Llama on 64", plan(TINY, 64, 8, 16) + f" {PINS}"),
@@ -142,6 +149,8 @@ JOBS = [
     ),
     Job("export", "TorchRec, 26 tables", "export made/26-tables.json --to torchrec"),
     Job("export", "TorchRec, 2,600 tables", "export made/2600-tables.json --to torchrec"),
+    Job("export", "MindSpore, GPT of 1 layer", "export made/small-mindir.json --to mindspore"),
+    Job("export", "MindSpore, GPT of 12 layers", "export made/mindir.json --to mindspore"),
     Job("capture", "Llama of 3 layers", "capture 3", PYTHON),
     Job("capture", "Llama-3-8B", "capture 32", PYTHON),
     Job("parallelize", "Llama of 3 layers on 64", "parallelize 3", PYTHON),
