@@ -26,7 +26,7 @@ impl Net {
         let x = net.input(DType::F32, &[samples, WIDTH]);
         let x = net.linear(x, WIDTH);
         net.0.outputs = vec![body(&mut net, x)];
-        Model { name: "net".into(), graph: net.0, capture: None }
+        Model::new("net", net.0)
     }
 
     fn tensor(&mut self, dtype: DType, shape: &[u64], source: Source) -> TensorId {
