@@ -32,13 +32,14 @@ fn cures(shortfall: &Shortfall) -> Vec<String> {
     let per_step = memory.activation_bytes.saturating_add(memory.transient_bytes);
     let at_least = (*least_bytes as f64 / (*limit_bytes).max(1) as f64 * *devices as f64).ceil();
     let dims = sizes.iter().map(|name| format!("--dim {name}=N")).join(", ");
+    let halving = if shortfall.has_fixed_types { "an export in 16 bits" } else { "--precision bf16" };
     let cures = [
         (!shortfall.pins.is_empty(), format!("cut more in, or leave out, the pins {}", shortfall.pins.iter().join(" and "))),
         (shortfall.recipe.is_some(), "leave out --recipe, so that other layouts are searched".to_owned()),
         (!shortfall.fixed.is_empty(), format!("leave out {}, so that more is searched", shortfall.fixed.join(" or "))),
         (shortfall.recipe.is_none() && at_least <= 1e6, format!("more devices: about {at_least} or more, if all of it can be cut further")),
         (matters(per_step) && !sizes.is_empty(), format!("a smaller step ({dims}): activations and transients take {}", bytes(per_step))),
-        (job.precision == Precision::Fp32, "--precision bf16, which halves the activations".to_owned()),
+        (job.precision == Precision::Fp32, format!("{halving}, which halves the activations")),
         (
             matters(memory.optimizer_bytes + memory.gradient_bytes) && memory.gradient_bytes > 0,
             "fewer trained weights (--freeze, --trainable): a frozen one has no gradient, master copy or optimizer state".to_owned(),

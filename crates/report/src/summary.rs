@@ -19,7 +19,7 @@ pub fn summary(plan: &Plan) -> String {
         stages(plan),
         Some(cuts(plan)),
         tables(plan),
-        Some(baselines(plan)),
+        (!plan.baselines.is_empty()).then(|| baselines(plan)),
         needs(plan),
         Some(notes(plan)),
     ];
@@ -205,7 +205,11 @@ pub(crate) fn notes(plan: &Plan) -> String {
         Method::Recursive => (" recursively", "on this mesh"),
         Method::Propagate => (" by propagating the pins", "for propagation on this mesh"),
     };
-    let within = if plan.mindspore.is_some() { "among them" } else { within };
+    let within = match search.method {
+        _ if plan.mindspore.is_none() => within,
+        Method::Propagate => "for propagation",
+        _ => "with these settings",
+    };
     let within = if plan.recipe.is_some() { "for this recipe" } else { within };
     let quality = match gap {
         0.0 => format!("its objective is the least possible {within}"),

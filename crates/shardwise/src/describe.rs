@@ -293,6 +293,7 @@ pub(crate) fn shortfall(search: &Search, leanest: &Candidate) -> Shortfall {
         largest: by_name.into_iter().sorted_by_key(|(name, bytes)| (Reverse(*bytes), name.clone())).take(3).collect(),
         devices: search.cluster.devices,
         job: search.flow.job,
+        has_fixed_types: false,
         sizes: size_names.flatten().unique().collect(),
         recipe: search.options.recipe,
         pins: search.options.pins.clone(),

@@ -49,6 +49,8 @@ pub struct Shortfall {
     pub largest: Vec<(String, u64)>,
     pub devices: u64,
     pub job: Job,
+    /// The model's file decides the precision.
+    pub has_fixed_types: bool,
     /// The names of the model's symbolic sizes.
     pub sizes: Vec<String>,
     /// The restrictions under which nothing fits.

@@ -133,6 +133,30 @@ fn settings_are_used_only_when_memory_needs_them_and_are_printed() {
 }
 
 #[test]
+fn a_limit_bends_neither_a_recipe_nor_the_baselines() {
+    let folder = tempdir().unwrap();
+    let free = plan(&folder, "big", "--cluster h100:8 --recipe fsdp=8");
+    let peak = free["predicted"]["peak_bytes"].as_u64().unwrap();
+    let tight = plan(&folder, "big", &format!("--cluster h100:8 --memory {}B", peak - 1));
+    let sharded = tight["baselines"].as_array().unwrap().iter().find(|own| own["recipe"] == "fsdp=8").unwrap();
+    assert_eq!((&sharded["fits"], &sharded["step_seconds"]), (&json!(false), &free["predicted"]["step_seconds"]));
+}
+
+#[test]
+fn the_parallel_optimizer_is_used_where_it_is_faster() {
+    let words = ["plan", "examples/gpt-12.mindir", "--cluster", "h100:512", "--json"];
+    let plan: Value = serde_json::from_str(&shardwise_in(ROOT, words).out).unwrap();
+    assert_eq!(plan["mindspore"]["optimizer_level"], 1);
+}
+
+#[test]
+fn the_recursive_search_starts_from_a_pinned_parameter() {
+    let words = ["plan", "examples/gpt-12.mindir", "--cluster", "h100:4096", "--pin", "blocks.*.f1.w=[[4,8]]"];
+    let outcome = shardwise_in(ROOT, words);
+    assert_eq!(outcome.status, 0, "{}", outcome.error);
+}
+
+#[test]
 fn plans_can_be_questioned() {
     let folder = tempdir().unwrap();
     for search in ["exact", "recursive"] {
@@ -168,6 +192,8 @@ fn what_mindspore_cannot_do_is_refused_by_name() {
         ("gpt", "--cluster h100:6", "a power of two"),
         ("gpt", "--cluster h100:8 --mesh 2x4", "leave out the mesh"),
         ("gpt", "--cluster h100:8 --stages 2", "one stage"),
+        ("gpt", "--cluster h100:8 --recipe dp=2,fsdp=4", "only dp or fsdp"),
+        ("gpt", "--cluster h100:8 --recipe cp=8", "only dp or fsdp"),
         ("gpt", "--cluster h100:8 --dim batch=4", "no symbolic sizes"),
         ("gpt", "--cluster h100:8 --loss cross-entropy", "export the network with its loss"),
         ("gpt", "--cluster h100:8 --pin */Softmax-op0=[[1,1,1,8]]", "strategies that MindSpore accepts"),

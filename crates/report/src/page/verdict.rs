@@ -58,6 +58,9 @@ pub fn section(plan: &Plan) -> Markup {
             @if let Some(text) = schedule(plan) { dt { "step" } dd { (text) } }
             @if !plan.pins.is_empty() { dt { "pins" } dd { code { (plan.pins.join("  ")) } } }
             @for (label, text) in particulars(plan) { dt { (label) } dd { (text) } }
+            @if plan.mindspore.is_some() {
+                dt { "MindSpore" } dd { @for line in plan.settings() { div { code { (line) } } } }
+            }
             dt { "search" } dd { @for line in notes(plan).lines() { div { (line) } } }
         }
     }

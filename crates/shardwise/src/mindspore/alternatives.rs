@@ -41,7 +41,11 @@ impl Planner<'_> {
                 let words = halves.by_ref().take(size.ilog2().max(1) as usize).flatten().dedup().join(" and ");
                 Some(words).filter(|words| !words.is_empty())
             };
-            Cutting { cuts: chosen.sharding.mesh.sizes().iter().map(joined).collect(), strategy: own.strategy }
+            let mut cuts = chosen.sharding.mesh.sizes().iter().map(joined).collect_vec();
+            if let Some(last) = cuts.iter_mut().flatten().last().filter(|_| menus.of(variable)[row].row.scatters) {
+                *last += " (sums scattered)";
+            }
+            Cutting { cuts, strategy: own.strategy }
         };
         let spare_bytes = search.limit.saturating_sub(chosen.peak.bytes);
         let mut alternatives =

@@ -20,7 +20,7 @@ const MOST_SLOTS: usize = 8;
 pub(super) struct Row {
     halvings: [u8; MOST_SLOTS],
     /// Partial sums are scattered along the output's first dimension, and not all-reduced.
-    scatters: bool,
+    pub scatters: bool,
 }
 
 /// A dimension of the device matrix.
@@ -177,13 +177,14 @@ impl Grid {
         self.slots.iter().zip(row.halvings).take_while(|(slot, _)| !slot.is_summed).map(|(_, count)| count).sum()
     }
 
+    /// MindSpore cannot compile a lookup that scatters while its ids are cut.
     fn can_scatter(&self, row: Row) -> bool {
         let (summed, cut) = (self.summed(row), self.scattered_slot.map_or(0, |slot| row.halvings[slot]));
-        summed > 0 && summed + cut <= self.scatter_room
+        summed > 0 && summed + cut <= self.scatter_room && (self.family != Family::Lookup || self.ids(row) == 0)
     }
 
     fn scatters_unasked(&self, row: Row) -> bool {
-        self.family == Family::Lookup && self.ids(row) == 0 && self.can_scatter(row)
+        self.family == Family::Lookup && self.can_scatter(row)
     }
 
     /// Each once, with each way to finish its sums. Those that cut the first dimensions most come first, and win ties.

@@ -68,7 +68,7 @@ pub(crate) fn price(
     options: &Options,
     recipes: Vec<Recipe>,
 ) -> Result<Vec<Option<Baseline>>, Error> {
-    let is_valid = |recipe: &Recipe| recipe.devices() == cluster.devices && is_one_pass(recipe);
+    let is_valid = |recipe: &Recipe| recipe.devices() == cluster.devices && is_supported(recipe);
     with_planner(model, cluster, options, |planner| {
         options.install(|| options.progress.map(recipes, |recipe| planner.baseline(Some(recipe).filter(is_valid)?)))
     })
@@ -165,8 +165,9 @@ impl<'a> Planner<'a> {
     }
 }
 
-fn is_one_pass(recipe: &Recipe) -> bool {
-    (recipe.pp, recipe.ep, recipe.microbatch) == (1, 1, None) && recipe.recompute != Recompute::Selective
+fn is_supported(recipe: &Recipe) -> bool {
+    let Recipe { dp, fsdp, cp, pp, ep, sp, microbatch, recompute, .. } = *recipe;
+    (dp.min(fsdp), cp, pp, ep, sp, microbatch) == (1, 1, 1, 1, false, None) && recompute != Recompute::Selective
 }
 
 fn check(cluster: &Cluster, options: &Options, job: Job) -> Result<(), Error> {
@@ -177,7 +178,7 @@ fn check(cluster: &Cluster, options: &Options, job: Job) -> Result<(), Error> {
         }
         _ if options.mesh.is_some() => "has no one mesh, since MindSpore lays out the devices for each operator: leave out the mesh".into(),
         _ if is_several(options.stages) || is_several(options.microbatches) => "is planned as one stage and one microbatch: leave those options out".into(),
-        _ if options.recipe.is_some_and(|recipe| !is_one_pass(&recipe)) => "takes no pp, ep, microbatch or selective recomputation in a recipe".into(),
+        _ if options.recipe.is_some_and(|recipe| !is_supported(&recipe)) => "takes only dp or fsdp, tp, zero and recompute=full in a recipe".into(),
         _ if options.tables.are_given() => "has its tables cut as any other weight: leave out the options for tables".into(),
         _ if options.job.precision == Precision::Fp32 && job.precision != Precision::Fp32 => {
             "computes in the types that it was exported with, and this one's products are in 16 bits: leave out the precision".into()

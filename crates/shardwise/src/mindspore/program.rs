@@ -5,7 +5,7 @@ use shardwise_cost::{Machine, Peak, Stages, Timing};
 use shardwise_graph::{OperatorId, TensorId};
 use shardwise_import::mindir::Family;
 use shardwise_layout::{Layout, Strategy};
-use shardwise_spmd::{Overlap, Sharding, Staging, lower_transposed};
+use shardwise_spmd::{Sharding, Staging, lower_transposed};
 
 use super::joined::join_axes;
 use super::offers::{Offer, Offers};
@@ -14,13 +14,8 @@ use super::settings::activation;
 use super::wiring::{carry_back, keeps_cuts, stored_for_reshape, uncut};
 use crate::search::Candidate;
 
-pub(super) fn play<'o>(
-    offers: &Offers,
-    chosen: impl Iterator<Item = &'o Offer>,
-    objective: u64,
-    overlap: Overlap,
-) -> Candidate {
-    let (search, mesh) = (offers.planner.search, &offers.planner.mesh);
+pub(super) fn play<'o>(offers: &Offers, chosen: impl Iterator<Item = &'o Offer>, objective: u64) -> Candidate {
+    let (search, mesh, overlap) = (offers.planner.search, &offers.planner.mesh, offers.prices.overlap);
     let (flow, mut sharding) = (search.flow, sharding(offers, chosen));
     let mut program =
         lower_transposed(flow, &sharding, overlap, &|root, from, to| route(&flow.shapes[root], from, to, mesh));

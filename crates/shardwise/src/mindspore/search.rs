@@ -17,12 +17,14 @@ use super::space::{FORBIDDEN, Menus, Space};
 use crate::plan_file::Baseline;
 use crate::search::{Candidate, Fit, Found, Plans, leanest};
 use crate::space::Cuttable;
-use crate::{Error, Method, Recipe, describe};
+use crate::{Error, Method, Recipe, Shortfall, describe};
 
 /// Past this many pairs of neighbours' strategies, the exact search gives way to the recursive one.
 const MOST_CELLS: usize = 1 << 22;
 /// With fewer operators, starting a thread takes longer than pricing the baselines.
 const WORTH_A_THREAD: usize = 64;
+/// The parallel optimizer hides some of the gradients' exchange. That is tried if this share of the step is exposed.
+const WORTH_HIDING: f64 = 0.1;
 
 /// The best plan under some settings.
 struct Trial {
@@ -85,22 +87,30 @@ impl Planner<'_> {
             return Vec::new();
         }
         let data_parallel = self.price(Recipe { dp: search.cluster.devices, ..plain }, routes);
-        let is_too_large = data_parallel.fit.best.is_none() && !search.flow.job.inference;
+        let is_too_large = data_parallel.fit.best.is_none() && !search.flow.job.inference && search.cluster.devices > 1;
         let sharded = is_too_large.then(|| self.price(Recipe { fsdp: search.cluster.devices, ..plain }, routes));
         [data_parallel].into_iter().chain(sharded).collect()
     }
 
-    /// All but the first are tried only if the fastest plan does not fit without them.
+    /// Those after the second are tried only if the fastest plan does not fit without them.
     fn try_settings(&self, all: &[Settings], routes: &mut Routes) -> Vec<Trial> {
         let mut trials = Vec::<Trial>::new();
         for &settings in all {
             let is_late = self.search.is_late() && trials.iter().any(|trial| trial.fit.best.is_some());
-            if is_late || trials.first().is_some_and(|first| first.fit.too_large.is_none()) {
+            let is_wanted =
+                |first: &Trial| first.fit.too_large.is_some() || trials.len() == 1 && self.waits_long(first);
+            if is_late || !trials.first().is_none_or(is_wanted) {
                 break;
             }
             trials.push(self.solve(settings, routes));
         }
         trials
+    }
+
+    /// Pinned plans are priced as they stand.
+    fn waits_long(&self, trial: &Trial) -> bool {
+        let waits = |own: &Candidate| own.timing.exposed_communication_seconds > WORTH_HIDING * own.timing.step_seconds;
+        self.search.is_by_time() && self.search.pinned.is_empty() && trial.fit.best.as_ref().is_some_and(waits)
     }
 
     pub fn baseline(&self, recipe: Recipe) -> Option<Baseline> {
@@ -110,7 +120,9 @@ impl Planner<'_> {
     fn price(&self, recipe: Recipe, routes: &mut Routes) -> Trial {
         let mut offers = Offers::new(self, Settings::of(recipe, self.search.flow));
         let menus = self.menus(&mut offers, routes, Within::Recipe(recipe));
-        let fit = Fit::find(&Space::new(&offers, &menus, routes), self.search.limit, u64::MAX);
+        // Under the limit, it would be squeezed into something else than the recipe.
+        let mut fit = Fit::find(&Space::new(&offers, &menus, routes), u64::MAX, u64::MAX);
+        fit.too_large = fit.best.take_if(|own| own.peak.bytes > self.search.limit);
         Trial { settings: offers.settings, recipe: Some(recipe), fit }
     }
 
@@ -151,8 +163,7 @@ impl Planner<'_> {
                 }
                 other => other,
             };
-            // Pins on parameters can rule out all the extremes.
-            let Ok(solution) = solution else { return self.menus(offers, routes, Within::All) };
+            let Ok(solution) = solution else { break };
             let rows = space.rows(&solution.choices);
             menus = self.menus(offers, routes, Within::Reach(&rows, reach));
         }
@@ -187,6 +198,10 @@ impl Planner<'_> {
         match (self.pinned_rows[kind], within) {
             (Some(row), _) => vec![row],
             (_, Within::All) => grid.all().to_vec(),
+            // A pin on a parameter can rule out all the extremes, and leaves few of the others.
+            (_, Within::Extremes) if self.wiring.kinds[kind].feeds.iter().any(|feed| feed.pin.is_some()) => {
+                grid.all().to_vec()
+            }
             (_, Within::Extremes) => grid.extremes(),
             (_, Within::Reach(_, count)) => grid.around(row.unwrap_or_default(), count),
             (_, Within::Recipe(recipe)) => {
@@ -229,9 +244,9 @@ impl Planner<'_> {
         let least = space.problem().and_then(|problem| leanest(&space, &problem, &mut Solver::new(&problem), u64::MAX));
         match least.filter(|least| least.objective < FORBIDDEN) {
             Some(least) if least.peak.bytes <= search.limit => Ok(least),
-            Some(least) => Err(Error::NothingFits(Box::new(describe::shortfall(search, &least)))),
+            Some(least) => Err(Error::NothingFits(Box::new(Shortfall { has_fixed_types: true, ..describe::shortfall(search, &least) }))),
             None => Err(Error::Options(
-                "the pins cannot all hold: MindSpore stores a parameter just as its readers cut it, so they must all cut it alike".into(),
+                "the pins cannot all hold: MindSpore stores a parameter just as its readers cut it, so each needs a strategy that cuts it as pinned, and they must all cut it alike".into(),
             )),
         }
     }

@@ -225,9 +225,10 @@ impl Plans for Space<'_> {
         self.menus.all().all(|menu| !menu.is_empty()).then(|| self.problem.clone())
     }
 
-    fn play(&self, choices: &[usize], objective: u64, overlap: Overlap) -> Candidate {
+    /// No setting holds MindSpore's collectives back, so less overlap is no way to fit.
+    fn play(&self, choices: &[usize], objective: u64, _: Overlap) -> Candidate {
         let chosen = self.menus.all().zip(choices).map(|(menu, &choice)| &*menu[choice]);
-        super::program::play(self.offers, chosen, objective, overlap)
+        super::program::play(self.offers, chosen, objective)
     }
 
     fn overlap(&self) -> Overlap {

@@ -170,7 +170,7 @@ impl<'a> Search<'a> {
         Ok(Found { chosen, recipe, lower_bound, baselines, unsqueezed, meshes })
     }
 
-    fn is_by_time(&self) -> bool {
+    pub fn is_by_time(&self) -> bool {
         self.options.objective == Objective::Time && self.options.search != Method::Propagate
     }
 
