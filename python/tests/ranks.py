@@ -61,6 +61,8 @@ def launcher():
 
 def _prepare():
     torch.set_num_threads(1)
+    # This renews PyTorch's thread pool after a fork. Left to autograd's threads, they race to do so and abort.
+    os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
     # gloo's network thread spins while another holds its lock, so it must not preempt that one.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

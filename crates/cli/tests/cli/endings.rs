@@ -22,8 +22,15 @@ impl Folder {
     }
 
     fn command(&self, limits: &str, words: &str) -> Command {
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("{limits}\nexec \"$0\" {words}"), env!("CARGO_BIN_EXE_shardwise")]);
+        // A background job, as the tests may be, ignores Ctrl-C and hands that down.
+        let mut shell = Command::new("env");
+        shell.args([
+            "--default-signal=INT",
+            "sh",
+            "-c",
+            &format!("{limits}\nexec \"$0\" {words}"),
+            env!("CARGO_BIN_EXE_shardwise"),
+        ]);
         shell.env("ROOT", ROOT).current_dir(&self.0).stdout(Stdio::piped()).stderr(Stdio::piped());
         shell
     }
