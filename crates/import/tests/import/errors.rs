@@ -17,7 +17,11 @@ fn files_that_are_no_models() {
         ("a.onnx", b"<html>Not found</html>", "not an ONNX model"),
         ("a.onnx", &model[..model.len() / 2], "truncated"),
         ("a.onnx", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        ("a.safetensors", &model, "(.onnx), an exported PyTorch program (.pt2) or a decoder description (.toml)"),
+        (
+            "a.safetensors",
+            &model,
+            "(.onnx), an exported PyTorch program (.pt2), a MindIR file (.mindir) or a decoder description (.toml)",
+        ),
     ] {
         assert_refused(load_bytes(name, contents, &options), message);
     }
